@@ -1,0 +1,1 @@
+"""What the cluster says: slim records, and the store that indexes them. No I/O."""

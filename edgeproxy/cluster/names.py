@@ -1,0 +1,40 @@
+"""The labels and annotations that edgeproxy reads."""
+
+SCOPE = "edgeproxy.io/scope"
+SLICE_GROUP = "edgeproxy.io/group"
+PROBE = "edgeproxy.io/probe"
+RELAY = "edgeproxy.io/relay"
+GATEWAY = "edgeproxy.io/gateway"  # Both the node label and the loadBalancerClass.
+GATEWAY_ADDRESSES = "edgeproxy.io/gateway-addresses"
+GATEWAY_POOL = "edgeproxy.io/gateway-pool"
+
+KUBEEDGE_GROUP = "apps.kubeedge.io/belonging-to"
+KUBEEDGE_TOPOLOGY = "apps.kubeedge.io/service-topology"
+EDGEMESH_PROXY_NAME = "service.edgemesh.kubeedge.io/service-proxy-name"
+OPENYURT_TOPOLOGY = "openyurt.io/topologyKeys"
+OPENYURT_DISCARD = "svc.openyurt.io/discard"
+SUPEREDGE_TOPOLOGY = "topologyKeys"
+
+SERVICE_NAME = "kubernetes.io/service-name"
+PROXY_NAME = "service.kubernetes.io/service-proxy-name"
+TOPOLOGY_MODE = "service.kubernetes.io/topology-mode"
+TOPOLOGY_HINTS = "service.kubernetes.io/topology-aware-hints"  # The older name of TOPOLOGY_MODE.
+ZONE = "topology.kubernetes.io/zone"
+
+GROUP_LABELS = (KUBEEDGE_GROUP, "apps.openyurt.io/nodepool", "apps.openyurt.io/desired-nodepool")
+
+# A Service record keeps only these, so that other metadata costs no memory and causes no work.
+SERVICE_LABELS = frozenset({PROXY_NAME, EDGEMESH_PROXY_NAME})
+SERVICE_ANNOTATIONS = frozenset(
+    {
+        SCOPE,
+        PROBE,
+        GATEWAY_ADDRESSES,
+        KUBEEDGE_TOPOLOGY,
+        OPENYURT_TOPOLOGY,
+        OPENYURT_DISCARD,
+        SUPEREDGE_TOPOLOGY,
+        TOPOLOGY_MODE,
+        TOPOLOGY_HINTS,
+    }
+)

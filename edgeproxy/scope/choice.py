@@ -1,0 +1,68 @@
+"""A Service as this node sees it, and the rule that picks the winning tier."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from edgeproxy.cluster.records import Endpoint, Family, Service, SlicePort
+from edgeproxy.scope.policy import Scope
+from edgeproxy.scope.tiers import Tier
+
+
+class Pool(Struct, frozen=True, gc=False):
+    """Endpoints of one slice that share their first admitting tier, and what probes say of them."""
+
+    tier: int  # An index into the scope's tiers.
+    family: Family
+    ports: tuple[SlicePort, ...]
+    endpoints: tuple[Endpoint, ...]
+    dead: bool = False  # The endpoint as a whole: its node is dead, or every one of its ports.
+    dead_ports: frozenset[int] = frozenset()  # TCP ports that fail their probes.
+
+    def port_named(self, name: str, protocol: str) -> SlicePort | None:
+        return next((port for port in self.ports if port.name == name and port.protocol == protocol), None)
+
+    def looks_dead(self, port: SlicePort | None = None) -> bool:
+        return self.dead or (port is not None and port.protocol == "TCP" and port.port in self.dead_ports)
+
+
+class ScopedService(Struct, frozen=True, gc=False):
+    service: Service
+    scope: Scope
+    pools: tuple[Pool, ...]  # Every endpoint that some tier admits, and no other.
+    has_group_endpoint: bool = False  # Whether this node's group has a usable one, whatever the scope.
+
+    def winners(self) -> list[Pool]:
+        """The pools of the winning tier, over all ports and families."""
+        return winning_pools(self.pools, [pool for pool in self.pools if not pool.looks_dead()])
+
+    def winning_tier(self) -> Tier | None:
+        winners = self.winners()
+        return self.scope.tiers[winners[0].tier] if winners else None
+
+
+def is_draining(endpoint: Endpoint) -> bool:
+    return endpoint.serving and endpoint.terminating
+
+
+def is_usable(endpoint: Endpoint) -> bool:
+    return endpoint.ready or is_draining(endpoint)
+
+
+def winning_pools(pools: Sequence[Pool], alive: Sequence[Pool]) -> list[Pool]:
+    """The first tier with a ready endpoint wins, else the first with a serving, terminating one.
+
+    That is tried among the pools that look alive. If none of those can serve, the probes are more likely
+    wrong than the whole Service dead, and the cluster's own answer stands.
+    """
+    for candidates in (alive, pools):
+        tier = _first_tier(pool for pool in candidates if any(each.ready for each in pool.endpoints))
+        if tier is None:
+            tier = _first_tier(pool for pool in candidates if any(map(is_draining, pool.endpoints)))
+        if tier is not None:
+            return [pool for pool in candidates if pool.tier == tier]
+    return []
+
+
+def _first_tier(pools: Iterable[Pool]) -> int | None:
+    return min((pool.tier for pool in pools), default=None)

@@ -1,0 +1,42 @@
+"""What this node has seen for itself, which the cluster may not know while the uplink is down."""
+
+from typing import TypeAlias
+
+from msgspec import Struct, structs
+
+from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key, family_of
+
+EndpointId: TypeAlias = tuple[str, str]  # (node, address): addresses may repeat from node to node.
+
+
+class ProbeResults(Struct, frozen=True):
+    """For one Service."""
+
+    dead_ports: dict[EndpointId, frozenset[int]] = {}  # TCP ports that fail their probes.
+    vouched: frozenset[EndpointId] = frozenset()  # In use although the cluster calls them unready.
+
+
+class Observations:
+    def __init__(self) -> None:
+        self.dead_nodes: frozenset[str] = frozenset()
+        self.probes: dict[Key, ProbeResults] = {}
+        self.pod_addresses: dict[Key, tuple[str, ...]] = {}  # This node's pods, by (namespace, name).
+
+    def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
+        if endpoint.node == own_node:
+            for address in self.pod_addresses.get((owner.namespace, endpoint.pod), ()):
+                if family_of(address) == owner.family:
+                    endpoint = structs.replace(endpoint, address=address)
+                    break
+        probes = self.probes.get(owner.service_key)
+        if probes and not endpoint.terminating and (endpoint.node, endpoint.address) in probes.vouched:
+            endpoint = structs.replace(endpoint, ready=True, serving=True)
+        return endpoint
+
+    def health(self, owner: EndpointSlice, endpoint: Endpoint) -> tuple[bool, frozenset[int]]:
+        """Whether the endpoint is dead as a whole, and which of its TCP ports are."""
+        probes = self.probes.get(owner.service_key)
+        dead_ports = probes.dead_ports.get((endpoint.node, endpoint.address)) if probes else None
+        if endpoint.node in self.dead_nodes or not dead_ports:
+            return endpoint.node in self.dead_nodes, frozenset()
+        return all(port.protocol == "TCP" and port.port in dead_ports for port in owner.ports), dead_ports
