@@ -1,0 +1,45 @@
+import pytest
+
+from edgeproxy.lab.control_plane import ControlPlane
+from edgeproxy.lab.manifest_folder import ManifestFolder
+from edgeproxy.lab.network import Lab
+
+
+@pytest.fixture(scope="session")
+def shared_control_plane():
+    """One for each test process. A test that stops it, or installs things in it, makes its own."""
+    control_plane = ControlPlane()
+    yield control_plane
+    control_plane.close()
+
+
+@pytest.fixture
+def api(shared_control_plane):
+    """A real API server with no objects of ours in it. It is the cloud of the test's `lab`."""
+    shared_control_plane.reset()
+    return shared_control_plane
+
+
+@pytest.fixture
+def lab(request):
+    cloud = request.getfixturevalue("api").netns if "api" in request.fixturenames else None
+    with Lab(cloud) as made:
+        yield made
+
+
+@pytest.fixture
+def manifests(lab):
+    """In place of `api`, for a test that needs no API server."""
+    return ManifestFolder(lab.folder / "manifests")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failed test shows the end of each log in its lab."""
+    report = yield
+    if report.failed:
+        labs = [getattr(value, "lab", value) for value in getattr(item, "funcargs", {}).values()]
+        for folder in {each.folder for each in labs if isinstance(each, Lab)}:
+            for log in sorted(folder.glob("*.log")):
+                report.sections.append((log.name, log.read_text(errors="replace")[-3000:]))
+    return report
