@@ -1,0 +1,193 @@
+"""The flags that commands share, and how they become a Config."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from edgeproxy.cli import values
+from edgeproxy.cluster.names import GROUP_LABELS
+from edgeproxy.runtime.config import STATE_DIR, Config, DnsConfig, ProxyConfig, SourceConfig
+from edgeproxy.scope.policy import Policy
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PATH = click.Path(path_type=Path)
+
+
+def flag(name: str, description: str, *aliases: str, **settings: Any) -> Decorator:
+    """A flag that also reads EDGEPROXY_<NAME>. In a variable, spaces separate repeated values."""
+    variable = "EDGEPROXY_" + name.removeprefix("--").upper().replace("-", "_")
+    return click.option(*aliases, name, envvar=variable, help=description, **settings)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _choice(*words: str) -> dict[str, Any]:
+    return {"type": click.Choice(words), "default": words[0]}
+
+
+node_name = flag(
+    "--node-name", "This Node's name. By default $NODE_NAME, else the host name.", metavar="NAME"
+)
+state_dir = flag("--state-dir", "Holds the cache and the local sockets.", type=_PATH, default=STATE_DIR)
+output = flag("--output", "A table for people, or JSON for programs.", "-o", **_choice("table", "json"))
+kubeconfig = flag("--kubeconfig", "Read the cluster that this file names.", type=_FILE)
+
+logs = together(
+    flag("--log-format", "How log lines are written.", **_choice("text", "json")),
+    flag("--log-level", "The least level that is logged.", **_choice("info", "debug", "warning")),
+)
+
+source = together(
+    kubeconfig,
+    flag("--api-server", "Read this API server. Repeat it for failover.", type=values.URL, multiple=True),
+    flag("--token-file", "The bearer token for --api-server.", type=_FILE),
+    flag("--ca-file", "The CA certificate for --api-server.", type=_FILE),
+    flag(
+        "--manifests",
+        "Read this file or folder of YAML or JSON.",
+        type=click.Path(exists=True, path_type=Path),
+    ),
+    flag("--platform", "Whose API the source is.", **_choice("auto", "kubernetes", "kubeedge", "openyurt")),
+)
+
+scope = together(
+    flag(
+        "--default-scope",
+        "The scope where no annotation sets one.",
+        type=values.SCOPE,
+        default="group,cluster",
+    ),
+    flag(
+        "--group-label",
+        "A node label that names its group, in place of KubeEdge's and OpenYurt's. Repeatable.",
+        type=values.LABEL,
+        multiple=True,
+    ),
+    flag(
+        "--node-local-only", "Keep all Service traffic on this node, and serve no other host.", is_flag=True
+    ),
+)
+
+proxy = together(
+    flag("--no-proxy", "Program no Services: answer DNS only.", is_flag=True),
+    flag(
+        "--backend", "What programs the kernel.", **_choice("auto", "nftables", "iptables", "iptables-legacy")
+    ),
+    flag("--cluster-cidr", "The pods' addresses. By default this Node's podCIDRs.", type=values.CIDRS),
+    flag("--manage", "All Services, or only those given a scope by annotation.", **_choice("all", "scoped")),
+    flag(
+        "--edgemesh-filter",
+        "What EdgeMesh's service-proxy-name label means.",
+        **_choice("skip-labelled", "only-labelled"),
+    ),
+    flag(
+        "--pod-network",
+        "Whether pods on other nodes can be reached directly.",
+        **_choice("routed", "unrouted"),
+    ),
+    flag(
+        "--gateway-cidr", "Gateway addresses must lie in here. Repeatable.", type=values.CIDRS, multiple=True
+    ),
+)
+
+dns = together(
+    flag("--no-dns", "Answer no DNS: program Services only.", is_flag=True),
+    flag(
+        "--cluster-domain", "The cluster's DNS zone.", type=values.DOMAIN, default=DnsConfig().cluster_domain
+    ),
+    flag(
+        "--dns-address",
+        "Where to answer DNS. The agent sets the address up. Repeatable.",
+        type=values.OWN_ADDRESS,
+        multiple=True,
+        default=DnsConfig().addresses,
+    ),
+    flag(
+        "--upstream",
+        "Resolves outside names, in place of --resolv-conf. Repeatable.",
+        type=values.UPSTREAM,
+        multiple=True,
+    ),
+    flag("--resolv-conf", "The file that names the upstreams.", type=_PATH, default=DnsConfig().resolv_conf),
+    flag("--stub-domain", "Upstreams for one suffix. Repeatable.", type=values.STUB_DOMAIN, multiple=True),
+    flag("--no-kube-dns-takeover", "Leave the ClusterIP of kube-system/kube-dns to its pods.", is_flag=True),
+    flag("--dns-conntrack", "Track DNS queries, for network policies that need it.", is_flag=True),
+)
+
+agent = together(
+    node_name,
+    state_dir,
+    source,
+    scope,
+    proxy,
+    dns,
+    flag(
+        "--cni-results",
+        "The CNI's result files, to follow renumbered pods.",
+        type=_PATH,
+        default=Config("").cni_results,
+    ),
+    flag(
+        "--health-address", "For /healthz, /livez and /readyz.", type=values.LISTEN, default="0.0.0.0:10256"
+    ),
+    flag("--metrics-address", "For /metrics.", type=values.LISTEN, default="127.0.0.1:10249"),
+    flag(
+        "--probe-dir", "Keep the files `ready` and `live` here, for probes of this very process.", type=_PATH
+    ),
+)
+
+
+def to_config(given: Mapping[str, Any]) -> Config:
+    """From the values of any of the flags above. Those that a command lacks keep their defaults."""
+
+    def present(**fields: Any) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if value}
+
+    def same_names(*names: str) -> dict[str, Any]:
+        return present(**{name: given.get(name) for name in names})
+
+    if sum(bool(given.get(name)) for name in ("kubeconfig", "api_server", "manifests")) > 1:
+        raise click.UsageError("give only one of --kubeconfig, --api-server and --manifests")
+    if (given.get("token_file") or given.get("ca_file")) and not given.get("api_server"):
+        raise click.UsageError("--token-file and --ca-file need --api-server")
+    if given.get("no_dns") and given.get("no_proxy"):
+        raise click.UsageError("--no-dns with --no-proxy leaves nothing to do")
+    return Config(
+        node_name=given.get("node_name") or os.environ.get("NODE_NAME") or socket.gethostname().lower(),
+        policy=Policy(
+            group_labels=given.get("group_label") or GROUP_LABELS,
+            **present(default_tiers=given.get("default_scope"), node_local_only=given.get("node_local_only")),
+        ),
+        source=SourceConfig(
+            api_servers=given.get("api_server", ()),
+            **same_names("kubeconfig", "token_file", "ca_file", "manifests", "platform"),
+        ),
+        dns=DnsConfig(
+            enabled=not given.get("no_dns"),
+            upstreams=given.get("upstream", ()),
+            stub_domains=dict(given.get("stub_domain", ())),
+            kube_dns_takeover=not given.get("no_kube_dns_takeover") and given.get("manage") != "scoped",
+            **present(addresses=given.get("dns_address"), conntrack=given.get("dns_conntrack")),
+            **same_names("cluster_domain", "resolv_conf"),
+        ),
+        proxy=ProxyConfig(
+            enabled=not given.get("no_proxy"),
+            cluster_cidrs=given.get("cluster_cidr") or (),
+            gateway_cidrs=sum(given.get("gateway_cidr", ()), ()),
+            **same_names("backend", "manage", "edgemesh_filter", "pod_network"),
+        ),
+        **same_names("state_dir", "cni_results", "health_address", "metrics_address", "probe_dir"),
+    )

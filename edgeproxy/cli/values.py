@@ -1,0 +1,93 @@
+"""Readers for flag values. Each raises ValueError with what it expected."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from edgeproxy.runtime.config import HostPort
+from edgeproxy.scope.dns_addresses import DNS_PORT
+from edgeproxy.scope.tiers import LABEL_KEY, parse_tiers
+
+_DOMAIN = re.compile(r"([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9])?\.)+")
+_MAX_DOMAIN = 190  # Leaves room for a Service's name within the 253 characters of RFC 1035.
+
+
+class Value(click.ParamType[Any]):
+    def __init__(self, name: str, read: Callable[[str], object]) -> None:
+        self.name, self._read = name, read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._read(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _address(text: str) -> str:
+    if "%" in text:
+        raise ValueError(f"{text!r} has a zone, which is not supported")
+    return str(ipaddress.ip_address(text.strip()))
+
+
+def _own_address(text: str) -> str:
+    address = ipaddress.ip_address(_address(text))
+    if address.is_unspecified or address.is_multicast:
+        raise ValueError(f"{text!r} cannot be put on an interface")
+    return str(address)
+
+
+def _cidrs(text: str) -> tuple[str, ...]:
+    return tuple(str(ipaddress.ip_network(each.strip(), strict=False)) for each in text.split(","))
+
+
+def _host_port(text: str, default_port: int | None = None) -> HostPort:
+    host, port = text.strip(), str(default_port)
+    if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", host):
+        host, port = bracketed[1], bracketed[2] or port
+    elif host.count(":") == 1:
+        host, port = host.split(":")
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{text!r} needs a port from 1 to 65535, as in 192.0.2.1:53 or [2001:db8::1]:53")
+    return _address(host), int(port)
+
+
+def _domain(text: str) -> str:
+    domain = text.strip().lower().strip(".")
+    if len(domain) > _MAX_DOMAIN or not _DOMAIN.fullmatch(domain + "."):
+        raise ValueError(f"{text!r} is not a domain name of at most {_MAX_DOMAIN} characters")
+    return domain
+
+
+def _stub_domain(text: str) -> tuple[str, tuple[HostPort, ...]]:
+    suffix, equals, servers = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not SUFFIX=ADDR[,ADDR]")
+    return _domain(suffix), tuple(_host_port(each, DNS_PORT) for each in servers.split(","))
+
+
+def _label_key(text: str) -> str:
+    if not LABEL_KEY.fullmatch(text):
+        raise ValueError(f"{text!r} is not a label key")
+    return text
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{text!r} is not a URL such as https://192.0.2.1:6443")
+    return text.rstrip("/")
+
+
+OWN_ADDRESS = Value("addr", _own_address)
+CIDRS = Value("cidr[,cidr]", _cidrs)
+DOMAIN = Value("domain", _domain)
+LABEL = Value("key", _label_key)
+LISTEN = Value("addr:port", _host_port)
+SCOPE = Value("tiers", parse_tiers)
+STUB_DOMAIN = Value("suffix=addr[,addr]", _stub_domain)
+UPSTREAM = Value("addr[:port]", lambda text: _host_port(text, DNS_PORT))
+URL = Value("url", _url)

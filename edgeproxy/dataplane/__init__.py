@@ -1,0 +1,1 @@
+"""Turns the scoped view into kernel rules."""

@@ -1,0 +1,85 @@
+"""What the kernel should do, in terms that every back end shares."""
+
+from enum import Enum
+from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from edgeproxy.cluster.records import Family, Key
+
+MASQUERADE_MARK = 0x4000  # kube-proxy's bit, which network plugins already keep clear of.
+
+# Packets of a flow that takes a hop carry the mark HOP_FLAG | id, under HOP_MASK, when they are routed.
+HOP_FLAG, HOP_MASK = 0x1000, 0x1FFF
+MAX_HOP_ID = 0x0FFF
+HOP_LINK = "edgeproxy-hop"
+HOP_PORT = 4793  # UDP. Clear of the 4789 and 8472 that network plugins use for VXLAN.
+
+DNS_LINK = "edgeproxy0"
+
+ANY_LOCAL = ""  # The address of a NodePort: any of this node's, other than loopback.
+
+
+class Door(NamedTuple):
+    """What a client connects to."""
+
+    family: Family
+    address: str
+    protocol: str  # In lower case.
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.address or '::'}]" if self.family == 6 else self.address or "0.0.0.0"
+        return f"{host}:{self.port}/{self.protocol}"
+
+
+class Target(Struct, frozen=True, gc=False, order=True):
+    address: str
+    port: int
+    hop: int = 0  # 0: delivered by the host's own routes.
+    local: bool = False  # It may be a pod of this node, which may reach itself: a hairpin.
+
+
+class Masquerade(Enum):
+    NEVER = "never"
+    ALWAYS = "always"
+    UNLESS_POD = "unless-pod"
+    FROM_NODE = "from-node"
+
+
+class Balance(Struct, frozen=True, gc=False):
+    """Send each new flow to one of the targets."""
+
+    targets: tuple[Target, ...]  # Sorted, and never empty.
+    masquerade: Masquerade
+    affinity_seconds: int = 0
+
+
+class Verdict(Enum):
+    REFUSE = "refuse"
+    DROP = "drop"
+    IGNORE = "ignore"  # Leave the packet as it is.
+
+
+Action: TypeAlias = Balance | Verdict
+
+
+class Frontend(Struct, frozen=True, gc=False):
+    door: Door
+    service: Key
+    port_name: str
+    action: Action
+    outside: Action | None = None  # In place of `action`, for clients other than pods and this node.
+    allowed_sources: tuple[str, ...] | None = None  # CIDRs that do not overlap. None: anyone.
+    is_cluster_ip: bool = False  # Its address then refuses the ports that it does not define.
+    ignores_node: bool = False  # This node's own traffic is left as it is.
+
+
+class HostRules(Struct, frozen=True):
+    """The rules that belong to the node, and to no Service."""
+
+    pod_cidrs: tuple[str, ...] = ()
+    dns_addresses: tuple[str, ...] = ()
+    dns_untracked: bool = True
+    outside_links: tuple[str, ...] = ()  # DNS queries that arrive on these are dropped.
+    hop_peers: tuple[str, ...] | None = None  # Who may send to HOP_PORT. None: hops are off.

@@ -1,0 +1,1 @@
+"""This machine: its links, addresses and kernel settings."""

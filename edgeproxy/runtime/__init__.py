@@ -1,0 +1,1 @@
+"""What every running part shares: settings, problems, tasks and listening sockets."""

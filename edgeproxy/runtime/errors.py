@@ -1,0 +1,5 @@
+"""The error that ends a command."""
+
+
+class FatalError(Exception):
+    """Something that the user must mend. Its message is one line that says what to do."""

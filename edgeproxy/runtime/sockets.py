@@ -1,0 +1,65 @@
+"""Listening sockets that outlive their users, so that a successor can take them with nothing lost."""
+
+import socket
+from collections.abc import Iterable
+
+_IP_FREEBIND = 15  # linux/in.h. It also holds for IPv6 sockets.
+_BACKLOG = 1024
+
+_Name = tuple[int, str, int]  # (type, address, port)
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self._held: dict[_Name, socket.socket] = {}
+
+    def listen(self, kind: socket.SocketKind, address: str, port: int) -> socket.socket:
+        """A non-blocking duplicate, which the caller closes. Raises OSError if the port is taken.
+
+        The socket itself stays bound, and queues what arrives, until `release`. The address, in canonical
+        form, need not be on an interface yet. "::" takes IPv4 too.
+        """
+        name = (kind, address, port)
+        if name not in self._held:
+            self._held[name] = _bind(kind, address, port)
+        duplicate = self._held[name].dup()
+        duplicate.setblocking(False)
+        return duplicate
+
+    def release(self, kind: socket.SocketKind, address: str, port: int) -> None:
+        """For a port that is no longer wanted. Not for a part that is merely cancelled."""
+        if held := self._held.pop((kind, address, port), None):
+            held.close()
+
+    def descriptors(self) -> list[int]:
+        return [held.fileno() for held in self._held.values()]
+
+    def adopt(self, descriptors: Iterable[int]) -> None:
+        for descriptor in descriptors:
+            inherited = socket.socket(fileno=descriptor)
+            inherited.setblocking(False)
+            inherited.set_inheritable(False)
+            address, port = inherited.getsockname()[:2]
+            self.release(inherited.type, address, port)
+            self._held[inherited.type, address, port] = inherited
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+
+def _bind(kind: socket.SocketKind, address: str, port: int) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind | socket.SOCK_NONBLOCK)
+    try:
+        bound.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        if address == "::":
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        if kind == socket.SOCK_STREAM:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((address, port))
+        if kind == socket.SOCK_STREAM:
+            bound.listen(_BACKLOG)
+    except OSError:
+        bound.close()
+        raise
+    return bound

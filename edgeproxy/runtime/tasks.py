@@ -1,0 +1,43 @@
+"""Named tasks whose death is noticed."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+
+class TaskEndedError(RuntimeError):
+    """A task that should run for ever has returned."""
+
+
+async def run_together(jobs: Mapping[str, Coroutine[Any, Any, None]]) -> None:
+    """Run endless jobs under their names. When one fails or returns, cancel the rest and raise."""
+    tasks = [asyncio.create_task(job, name=name) for name, job in jobs.items()]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended = done.pop()
+        ended.result()
+        raise TaskEndedError(f"task {ended.get_name()!r} ended")
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Wakeup:
+    """Tells one loop that there is work. Calls made while it is busy merge into one."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def __call__(self, *_: object) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float | None = None) -> bool:
+        """Return whether it was woken, rather than out of time."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+        woken = self._event.is_set()
+        self._event.clear()
+        return woken
