@@ -1,0 +1,53 @@
+{{/* The agent's command line. */}}
+{{- define "edgeproxy.args" -}}
+{{- $args := list "run" "--probe-dir=/run/edgeproxy" }}
+{{- with .Values }}
+
+{{- if not .apiServers }}
+{{- fail "set apiServers to an address that nodes can reach without kube-proxy or cluster DNS, as in --set 'apiServers={https://192.0.2.1:6443}', or use a file from daemonset/values" }}
+{{- end }}
+{{- if not (or .proxy.enabled .dns.enabled) }}
+{{- fail "proxy.enabled and dns.enabled are both false, which leaves nothing to do" }}
+{{- end }}
+
+{{- $args = append $args (print "--platform=" .platform) }}
+{{- range .apiServers }}{{ $args = append $args (print "--api-server=" .) }}{{ end }}
+{{- if include "edgeproxy.usesToken" $ }}
+{{- $account := "/var/run/secrets/kubernetes.io/serviceaccount" }}
+{{- $args = concat $args (list (print "--token-file=" $account "/token") (print "--ca-file=" $account "/ca.crt")) }}
+{{- end }}
+
+{{- $args = append $args (print "--default-scope=" .scope.default) }}
+{{- range .scope.groupLabels }}{{ $args = append $args (print "--group-label=" .) }}{{ end }}
+{{- if .scope.nodeLocalOnly }}{{ $args = append $args "--node-local-only" }}{{ end }}
+
+{{- with .proxy }}
+{{- if not .enabled }}{{ $args = append $args "--no-proxy" }}{{ end }}
+{{- $args = append $args (print "--backend=" .backend) }}
+{{- $args = append $args (print "--manage=" .manage) }}
+{{- $args = append $args (print "--edgemesh-filter=" .edgemeshFilter) }}
+{{- $args = append $args (print "--pod-network=" .podNetwork) }}
+{{- with .clusterCIDRs }}{{ $args = append $args (print "--cluster-cidr=" (join "," .)) }}{{ end }}
+{{- range .gatewayCIDRs }}{{ $args = append $args (print "--gateway-cidr=" .) }}{{ end }}
+{{- end }}
+
+{{- with .dns }}
+{{- if not .enabled }}{{ $args = append $args "--no-dns" }}{{ end }}
+{{- $args = append $args (print "--cluster-domain=" .clusterDomain) }}
+{{- range .addresses }}{{ $args = append $args (print "--dns-address=" .) }}{{ end }}
+{{- if not .kubeDNSTakeover }}{{ $args = append $args "--no-kube-dns-takeover" }}{{ end }}
+{{- if .conntrack }}{{ $args = append $args "--dns-conntrack" }}{{ end }}
+{{- range .upstreams }}{{ $args = append $args (print "--upstream=" .) }}{{ end }}
+{{- range $suffix, $servers := .stubDomains }}
+{{- $args = append $args (print "--stub-domain=" $suffix "=" (join "," $servers)) }}
+{{- end }}
+{{- with .resolvConf }}{{ $args = append $args (print "--resolv-conf=/run/resolver/" (base .)) }}{{ end }}
+{{- end }}
+
+{{- $args = append $args (print "--health-address=" .healthAddress) }}
+{{- $args = append $args (print "--metrics-address=" .metricsAddress) }}
+{{- $args = append $args (print "--log-format=" .logs.format) }}
+{{- $args = append $args (print "--log-level=" .logs.level) }}
+{{- toYaml (concat $args .extraArgs) }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,80 @@
+{{- if not .Values.cleanup -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "edgeproxy.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    app.kubernetes.io/name: edgeproxy
+    {{- include "edgeproxy.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "edgeproxy.agentSelector" . | nindent 6 }}
+  # The new pod starts beside the old one and takes over its sockets, so nothing is lost.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0}
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: edgeproxy
+        {{- include "edgeproxy.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "edgeproxy.name" . }}
+      automountServiceAccountToken: {{ include "edgeproxy.usesToken" . | default "false" }}
+      {{- include "edgeproxy.onEachNode" . | nindent 6 }}
+      containers:
+        # No ports are declared: on the host network they would keep the new pod from being scheduled.
+        - name: edgeproxy
+          image: {{ include "edgeproxy.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            {{- include "edgeproxy.args" . | nindent 12 }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          {{- include "edgeproxy.confined" (list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW") | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          # Files, since an HTTP probe could be answered by the other pod of an upgrade.
+          readinessProbe:
+            exec:
+              command: [test, -f, /run/edgeproxy/ready]
+            periodSeconds: 10
+          # The agent makes this file every 5 s. Removing it tests that without trusting the clock.
+          livenessProbe:
+            exec:
+              command: [rm, /run/edgeproxy/live]
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 4
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            {{- include "edgeproxy.hostMounts" . | nindent 12 }}
+            - {name: probes, mountPath: /run/edgeproxy}
+            {{- if .Values.cniResults }}
+            - {name: cni-results, mountPath: /var/lib/cni/results, readOnly: true}
+            {{- end }}
+            {{- if .Values.dns.resolvConf }}
+            - {name: resolver, mountPath: /run/resolver, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "edgeproxy.hostVolumes" . | nindent 8 }}
+        - name: probes
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        {{- with .Values.cniResults }}
+        - name: cni-results
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with .Values.dns.resolvConf }}
+        - name: resolver
+          hostPath: {path: {{ dir . | quote }}, type: Directory}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,95 @@
+# docs/reference.md describes the flags that these values set. ../values has a file for each platform.
+
+image:
+  # No image is published: build one and push it, as docs/install.md shows.
+  repository: localhost/edgeproxy
+  tag: "" # By default the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# kubernetes, kubeedge or openyurt: whose API the agents read.
+platform: kubernetes
+# Required. Where a node reaches the API without kube-proxy or cluster DNS, so not the ClusterIP of
+# default/kubernetes. Further addresses are for failover. With https, the pod's ServiceAccount is used.
+apiServers: []
+
+scope:
+  default: group,cluster
+  groupLabels: [] # By default KubeEdge's and OpenYurt's.
+  nodeLocalOnly: false
+
+proxy:
+  enabled: true
+  backend: auto # auto, nftables, iptables or iptables-legacy
+  manage: all # all, or scoped: only Services that an annotation gives a scope
+  edgemeshFilter: skip-labelled # skip-labelled or only-labelled
+  podNetwork: routed # routed or unrouted
+  clusterCIDRs: [] # By default each Node's podCIDRs.
+  gatewayCIDRs: [] # Gateway addresses must lie in these.
+
+dns:
+  enabled: true
+  clusterDomain: cluster.local
+  addresses: [169.254.96.16]
+  kubeDNSTakeover: true
+  conntrack: false
+  upstreams: [] # By default those of the node.
+  stubDomains: {} # As in  corp.example: [192.0.2.53]
+  # A pod gets a copy of the node's resolv.conf when it starts. To follow changes, name the node's own
+  # file here, such as /run/systemd/resolve/resolv.conf. Its whole folder is mounted, read-only.
+  resolvConf: ""
+
+healthAddress: 0.0.0.0:10256
+metricsAddress: 127.0.0.1:10249
+# A ServiceMonitor, and alerts.yaml as a PrometheusRule. It needs a metricsAddress such as 0.0.0.0:10249.
+prometheusOperator:
+  enabled: false
+  labels: {} # Those by which your Prometheus selects monitors and rules.
+
+logs:
+  format: text # text or json
+  level: info # debug, info or warning
+
+# Folders of the node.
+stateDir: /var/lib/edgeproxy
+cniResults: /var/lib/cni/results # "": do not follow pods that a reboot renumbers.
+
+extraArgs: []
+
+# A node needs room for two requests during an upgrade. There is no CPU limit, which would delay DNS.
+resources:
+  requests: {cpu: 25m, memory: 72Mi}
+  limits: {memory: 256Mi}
+priorityClassName: system-node-critical
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - operator: Exists
+podAnnotations: {}
+podSecurityContext:
+  seccompProfile: {type: RuntimeDefault}
+# How many nodes upgrade at once. Nodes that are offline count towards it until they return.
+maxSurge: 25%
+
+kubeedge:
+  # MetaServer's requests are made by cloudcore, whose own role cannot read EndpointSlices.
+  cloudcore: {namespace: kubeedge, serviceAccount: cloudcore}
+
+# In place of the agents, run `edgeproxy cleanup` on each node. It is the first step of uninstalling.
+cleanup: false
+
+# The optional controller for NodeGroups, EdgeApplications and gateway addresses.
+hub:
+  enabled: false
+  replicas: 2
+  controllers:
+    nodeGroups: true
+    edgeApplications: true
+    gatewayAddresses: true
+  resources:
+    requests: {cpu: 25m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
