@@ -1,0 +1,1 @@
+"""The copy of the store on disk."""

@@ -1,0 +1,78 @@
+"""The agent's one way to cluster state."""
+
+import asyncio
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from edgeproxy.runtime.context import Context
+from edgeproxy.sources.freshness import Freshness
+
+
+class SourceStatus(Struct, frozen=True):
+    description: str
+    platform: str
+    connected: bool
+    from_cache: bool
+    age_seconds: float | None  # Since the state was last known to be current. None: there is no state.
+    reconnected_at: (
+        float | None
+    )  # time.monotonic() when the source answered after an outage or a cached start.
+
+
+class _Source(Protocol):
+    @property
+    def description(self) -> str: ...
+    @property
+    def platform(self) -> str: ...
+    async def run(self) -> None: ...
+    async def read_once(self) -> None: ...
+    async def create(self, path: str, body: object) -> bool: ...
+
+
+def _source(context: Context, freshness: Freshness) -> _Source:
+    """Each is imported only if it is chosen: memory and start time are tight."""
+    if root := context.config.source.manifests:
+        from edgeproxy.sources.manifests.source import ManifestSource
+
+        return ManifestSource(context, freshness, root)
+    from edgeproxy.sources.api.source import ApiSource
+
+    return ApiSource(context, freshness)
+
+
+class Feed:
+    def __init__(self, context: Context) -> None:
+        self._freshness = Freshness()
+        self._source = _source(context, self._freshness)
+
+    def load_cache(self) -> bool:
+        """Fill the store from disk, and say whether that worked."""
+        return False
+
+    async def run(self) -> None:
+        await self._source.run()
+
+    async def keep_cache(self) -> None:
+        """Only the leader runs this. It writes what is pending when it is cancelled."""
+        await asyncio.Event().wait()
+
+    def status(self) -> SourceStatus:
+        fresh, source = self._freshness, self._source
+        return SourceStatus(
+            description=source.description,
+            platform=source.platform,
+            connected=fresh.current,
+            from_cache=fresh.from_cache,
+            age_seconds=fresh.age_seconds,
+            reconnected_at=fresh.reconnected_at,
+        )
+
+    async def create(self, path: str, body: dict[str, Any]) -> bool:
+        """POST an object, once, and say whether it was taken."""
+        return await self._source.create(path, body)
+
+
+async def read_once(context: Context) -> None:
+    """Fill the store once, with every Node and without the cache. Raises FatalError."""
+    await _source(context, Freshness()).read_once()

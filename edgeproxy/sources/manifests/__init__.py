@@ -1,0 +1,1 @@
+"""Ordinary Kubernetes YAML and JSON files as a source."""

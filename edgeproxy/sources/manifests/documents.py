@@ -1,0 +1,106 @@
+"""One file's bytes to the objects in it."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec import Raw, Struct
+
+from edgeproxy.sources.decode import UNREADABLE, Item, Resource, resource_of
+
+_MAX_LIST_DEPTH = 8
+_BOMS = (  # UTF-32's comes first, because it begins like UTF-16's.
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_BETWEEN_JSON = re.compile(r"[\s\ufeff]*")
+
+
+class ManifestError(ValueError):
+    """The file as a whole cannot be used."""
+
+    def __init__(self, cause: str, line: int = 0) -> None:
+        super().__init__(f"line {line}: {cause}" if line else cause)
+
+
+class Entry(Struct, frozen=True):
+    resource: Resource
+    item: Item
+    line: int  # Where its document starts. 0: the file is one JSON value.
+
+
+class _Head(Struct, rename="camel"):
+    api_version: str | None = None
+    kind: str | None = None
+    items: Raw = Raw(b"null")
+
+
+def read_entries(data: bytes, only_json: bool) -> list[Entry]:
+    """Raises ManifestError."""
+    return [entry for line, value in _documents(_as_utf8(data), only_json) for entry in _entries(value, line)]
+
+
+def _as_utf8(data: bytes) -> bytes:
+    if data.isascii():
+        return data
+    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), "utf-8-sig")
+    try:
+        return data.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ManifestError("it is not UTF-8 text; save it as UTF-8", line) from None
+
+
+def _documents(data: bytes, only_json: bool) -> Iterable[tuple[int, bytes | Raw]]:
+    if only_json or re.match(rb"\s*[{\[]", data):
+        try:
+            return [(0, msgspec.json.decode(data, type=Raw))]
+        except UNREADABLE:
+            pass
+        try:
+            return list(_json_stream(data.decode()))
+        except ManifestError:
+            if only_json:
+                raise
+    from edgeproxy.sources.manifests.yaml_reader import yaml_documents  # JSON alone never loads PyYAML.
+
+    return yaml_documents(data)
+
+
+def _json_stream(text: str) -> Iterator[tuple[int, bytes]]:
+    """One value after another, as jq writes them. This slower reader also knows the line of a mistake."""
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while (gap := _BETWEEN_JSON.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            end = decoder.raw_decode(text, start)[1]
+        except json.JSONDecodeError as error:
+            raise ManifestError(f"it is not JSON: {error.msg}", error.lineno) from None
+        except (RecursionError, ValueError):
+            raise ManifestError("it is nested too deeply, or holds an endless number", line) from None
+        yield line, text[start:end].encode()
+
+
+def _entries(value: bytes | Raw, line: int, listed_as: str = "", depth: int = 0) -> Iterator[Entry]:
+    """`listed_as` is the kind that an enclosing list, such as a ServiceList, gives its items."""
+    if depth > _MAX_LIST_DEPTH:
+        raise ManifestError(f"lists are nested more than {_MAX_LIST_DEPTH} deep", line)
+    try:
+        head = msgspec.json.decode(value, type=_Head | list[Raw] | None)
+    except UNREADABLE as error:
+        raise ManifestError(f"this is not a Kubernetes object: {error}", line) from None
+    if isinstance(head, list):
+        for each in head:
+            yield from _entries(each, line, listed_as, depth + 1)
+    elif head is not None:
+        kind = head.kind or listed_as
+        if kind.endswith("List"):
+            inner = kind.removesuffix("List")
+            if not inner or resource_of(head.api_version or "", inner):
+                yield from _entries(head.items, line, inner, depth + 1)
+        elif resource := resource_of(head.api_version or "", kind):
+            yield Entry(resource, resource.decode(value), line)
+        elif not kind and bytes(value).strip() != b"{}":
+            raise ManifestError("this is not a Kubernetes object: it has no kind", line)

@@ -1,0 +1,131 @@
+"""The last good content of each manifest file. It blocks, so the agent calls it in a thread."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from edgeproxy.cluster.records import KINDS, Key, Kind
+from edgeproxy.runtime.problems import ObjectRef
+from edgeproxy.sources import limits
+from edgeproxy.sources.file_watch import Stamp, stamp_of
+from edgeproxy.sources.manifests.documents import Entry, ManifestError, read_entries
+from edgeproxy.sources.manifests.implied import Tables, add_implied
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Listing(Struct, frozen=True):
+    folders: list[Path]
+    files: dict[Path, Stamp | None]  # None: it is there, but cannot be examined.
+
+
+class Content(Struct, frozen=True):
+    tables: Tables
+    faults: dict[tuple[str, str], str]  # (reason, subject): message
+
+
+class _File(Struct):
+    stamp: Stamp | None = None
+    entries: list[Entry] | None = None  # None until it has been read well once.
+    fault: str = ""
+
+
+def list_files(root: Path) -> Listing:
+    """Raises OSError or ManifestError: a folder that cannot be listed is not an empty one."""
+    if not root.is_dir():
+        return Listing([root.parent], {root: stamp_of(root)})
+    listing = Listing([], {})
+    for folder, subfolders, file_names in os.walk(root, onerror=_reraise):
+        # Hidden names are editors' drafts, or the inner copies of a mounted ConfigMap.
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        listing.folders.append(Path(folder))
+        for name in sorted(file_names):
+            if name.lower().endswith(_SUFFIXES) and not name.startswith("."):
+                path = Path(folder, name)
+                listing.files[path] = stamp_of(path) if path.is_file() else None
+        if len(listing.files) + len(listing.folders) > limits.MANIFEST_FILES:
+            raise ManifestError(f"it holds more than {limits.MANIFEST_FILES:,} manifests and folders")
+    return listing
+
+
+def _reraise(error: OSError) -> None:
+    raise error
+
+
+class Folder:
+    def __init__(self, node_name: str) -> None:
+        self._node_name = node_name
+        self._files: dict[Path, _File] = {}
+        self._opened = False
+
+    def read(self, listing: Listing, before: Tables) -> Content:
+        """`before` is what is in force now: at first, what the cache held."""
+        self._files = {path: self._files.get(path) or _File(entries=self._unread()) for path in listing.files}
+        self._opened = True
+        for path, stamp in listing.files.items():
+            if stamp is None or stamp != self._files[path].stamp:
+                _reread(path, stamp, self._files[path])
+        content = Content({kind: {} for kind in KINDS}, {})
+        if any(file.entries is None and file.fault for file in self._files.values()):
+            # A file has been broken since before this start. Any cached object may have come from it.
+            for kind in KINDS:
+                content.tables[kind].update(before[kind])
+        unusable = self._merge(content, before)
+        add_implied(content.tables, unusable, self._node_name, before)
+        return content
+
+    def _unread(self) -> list[Entry] | None:
+        return [] if self._opened else None
+
+    def _merge(self, content: Content, before: Tables) -> set[tuple[Kind, Key]]:
+        unusable: set[tuple[Kind, Key]] = set()
+        origins: dict[tuple[str, Key], tuple[str, Entry]] = {}
+        for path, file in self._files.items():
+            if file.fault:
+                content.faults["BadManifest", str(path)] = f"{file.fault}; any earlier content stays in force"
+            for entry in file.entries or ():
+                name, item = entry.resource.name, entry.item
+                place = f"{path}, line {entry.line}" if entry.line else str(path)
+                subject = str(ObjectRef(name, item.key[0], item.key[1] or "without a name"))
+                if item.fault:
+                    content.faults["BadObject", subject] = f"in {place}: {item.fault}"
+                if (twin := origins.get((name, item.key))) and twin[1].item.records != item.records:
+                    content.faults["DuplicateObject", subject] = (
+                        f"the one in {place} replaces that in {twin[0]}"
+                    )
+                origins[name, item.key] = place, entry
+        for _, entry in origins.values():
+            kind, key, records = entry.resource.kind, entry.item.key, entry.item.records
+            if records is None:
+                unusable.add((kind, key))
+                records = (before[kind][key],) if key in before[kind] else ()
+            content.tables[kind].update((record.key, record) for record in records)
+        return unusable
+
+
+def _reread(path: Path, stamp: Stamp | None, file: _File) -> None:
+    file.stamp, file.fault = stamp, ""
+    try:
+        if stamp is None:
+            raise ManifestError("it is not a regular file, or it is a link to nothing")
+        if stamp[1] > limits.MANIFEST_BYTES:
+            raise ManifestError(f"it is larger than {limits.size_text(limits.MANIFEST_BYTES)}")
+        with path.open("rb") as opened:
+            data = opened.read(stamp[1] + 1)
+        if not data and file.entries:
+            # `kubectl get ... > file` leaves it so while it waits, and for good if it fails.
+            raise ManifestError("it is empty, as if half written; delete it to remove its objects")
+        entries = read_entries(data, only_json=path.suffix.lower() == ".json")
+    except (OSError, ManifestError) as error:
+        file.fault = getattr(error, "strerror", None) or str(error)
+        return
+    earlier = {(each.resource, each.item.key): each.item.records for each in file.entries or ()}
+    file.entries = [_or_earlier(each, earlier.get((each.resource, each.item.key))) for each in entries]
+
+
+def _or_earlier(entry: Entry, records: object) -> Entry:
+    """Keep the earlier records in place of unusable ones, and in place of equal ones, which the store holds."""
+    if records is None or entry.item.records not in (None, records):
+        return entry
+    return structs.replace(entry, item=structs.replace(entry.item, records=records))

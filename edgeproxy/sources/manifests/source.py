@@ -1,0 +1,70 @@
+"""Keeps the store equal to a file or folder of manifests."""
+
+import asyncio
+from pathlib import Path
+
+from edgeproxy.cluster.records import KINDS
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.errors import FatalError
+from edgeproxy.sources.file_watch import FileWatch
+from edgeproxy.sources.freshness import Freshness
+from edgeproxy.sources.manifests.documents import ManifestError
+from edgeproxy.sources.manifests.folder import Content, Folder, Listing, list_files
+
+
+class ManifestSource:
+    platform = "manifests"
+
+    def __init__(self, context: Context, freshness: Freshness, root: Path) -> None:
+        self.description = f"manifests in {root}"
+        self._store, self._problems = context.store, context.problems
+        self._freshness, self._root = freshness, root
+        self._folder = Folder(context.config.node_name)
+        self._listing: Listing | None = None
+        self._faults: dict[tuple[str, str], str] = {}
+
+    async def run(self) -> None:
+        with FileWatch() as watch:
+            watch.add([self._root.parent, self._root] if self._root.is_file() else [self._root])
+            while True:
+                try:
+                    listing = await asyncio.to_thread(list_files, self._root)
+                except (OSError, ManifestError) as error:
+                    self._freshness.link_lost()
+                    self._problems.report(
+                        "SourceUnreadable", self.description, f"{error}; the last state stays"
+                    )
+                else:
+                    self._problems.clear("SourceUnreadable", self.description)
+                    watch.add(listing.folders)
+                    await self._load(listing)
+                await watch.wait()
+
+    async def read_once(self) -> None:
+        try:
+            await self._load(list_files(self._root))
+        except (OSError, ManifestError) as error:
+            raise FatalError(f"cannot read {self._root}: {error}") from None
+        for (reason, subject), message in self._faults.items():
+            if reason == "BadManifest":
+                raise FatalError(f"{subject}: {message.rpartition('; ')[0]}")
+
+    async def create(self, path: str, body: object) -> bool:
+        return False
+
+    async def _load(self, listing: Listing) -> None:
+        self._freshness.heard()
+        if listing != self._listing:
+            before = {kind: dict(self._store.table(kind)) for kind in KINDS}
+            self._apply(await asyncio.to_thread(self._folder.read, listing, before))
+            self._listing = listing
+        self._freshness.caught_up()
+
+    def _apply(self, content: Content) -> None:
+        for kind in KINDS:  # With no pause, so that one edit is one change.
+            self._store.replace(kind, content.tables[kind].values())
+        for reason, subject in self._faults.keys() - content.faults.keys():
+            self._problems.clear(reason, subject)
+        for (reason, subject), message in content.faults.items():
+            self._problems.report(reason, subject, message)
+        self._faults = content.faults
