@@ -1,0 +1,144 @@
+"""One HTTP/1.1 connection. h11 does the protocol: importing aiohttp would cost 14 MiB and 0.2 s."""
+
+import asyncio
+import os
+import socket
+import ssl
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import h11
+
+from edgeproxy.sources.api.errors import BadReplyError, LinkError
+
+CONNECT_SECONDS = 5
+
+_PIECE = 64 << 10  # Decoding this much takes about a millisecond.
+_GZIP = 16 + zlib.MAX_WBITS
+_CERTIFICATE_DATES = (9, 10)  # OpenSSL's CERT_NOT_YET_VALID and CERT_HAS_EXPIRED.
+
+# The server's retransmissions back off as long as a cut lasts, so only a cut shorter than _DEAD_SECONDS may
+# go unnoticed if the agent is to catch up within 15 s.
+_DEAD_SECONDS = 15
+_ALERT_IDLE_SECONDS = 10
+_RELAXED_IDLE_SECONDS = 75  # Longer than the minute between bookmarks, so a sound watch sends no probes.
+
+
+class Connection:
+    def __init__(self, server: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.server = server
+        self.relaxed = False
+        self._reader, self._writer = reader, writer
+        self._http = h11.Connection(h11.CLIENT)
+        self._gzipped = False
+        self._set(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._set(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        self.set_relaxed(False)
+
+    @classmethod
+    async def open(cls, server: str, tls: ssl.SSLContext | None, server_name: str) -> "Connection":
+        url = urlsplit(server)
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                streams = await asyncio.open_connection(
+                    url.hostname,
+                    url.port or (443 if tls else 80),
+                    ssl=tls,
+                    server_hostname=(server_name or url.hostname) if tls else None,
+                )
+        except (OSError, ValueError) as error:
+            raise _link_error(error) from None
+        return cls(server, *streams)
+
+    def set_relaxed(self, relaxed: bool) -> None:
+        """A relaxed connection leaves it to another to notice a dead link, and saves the probes' bytes."""
+        self.relaxed = relaxed
+        idle = _RELAXED_IDLE_SECONDS if relaxed else _ALERT_IDLE_SECONDS
+        dead = idle + _DEAD_SECONDS - _ALERT_IDLE_SECONDS
+        self._set(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+        self._set(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, dead * 1000)
+
+    async def request(
+        self, method: str, target: str, headers: dict[str, str], body: bytes, patience: float
+    ) -> tuple[int, dict[bytes, bytes]]:
+        """Return the reply's status and headers. `patience` is the longest silence, in seconds."""
+        url = urlsplit(self.server)
+        fields = [("Host", url.netloc.rpartition("@")[2]), *headers.items()]
+        if body:
+            fields += [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+        try:
+            events = (h11.Request(method=method, target=url.path + target, headers=fields), h11.Data(body))
+            self._writer.write(
+                b"".join(self._http.send(each) or b"" for each in (*events, h11.EndOfMessage()))
+            )
+        except (h11.LocalProtocolError, UnicodeError):
+            raise LinkError(
+                "the server's URL or the token holds characters that HTTP does not allow"
+            ) from None
+        except RuntimeError:  # uvloop's word for a transport that has closed.
+            raise _link_error(ConnectionResetError()) from None
+        while not isinstance(reply := await self._next(patience), h11.Response):
+            pass
+        received = dict(reply.headers)
+        self._gzipped = received.get(b"content-encoding") == b"gzip"
+        return reply.status_code, received
+
+    async def body(self, patience: float) -> AsyncIterator[bytes]:
+        """The reply's body, unzipped, in small pieces."""
+        inflater = zlib.decompressobj(_GZIP) if self._gzipped else None
+        while isinstance(event := await self._next(patience), h11.Data):
+            if inflater is None:
+                yield event.data
+                continue
+            data: bytes = event.data
+            try:
+                while piece := inflater.decompress(data, _PIECE):
+                    data = inflater.unconsumed_tail
+                    yield piece
+            except zlib.error as error:
+                raise BadReplyError(f"a reply cannot be unzipped: {error}") from None
+            if inflater.unused_data:
+                raise BadReplyError("a zipped reply goes on past its end")
+
+    def recycle(self) -> bool:
+        """Make ready for another request, if the last reply was read to its end."""
+        if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        self.set_relaxed(False)
+        return True
+
+    def close(self) -> None:
+        self._writer.transport.abort()  # A polite TLS shutdown would wait on a dead link.
+
+    async def _next(self, patience: float) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                async with asyncio.timeout(patience):
+                    self._http.receive_data(await self._reader.read(_PIECE))
+        except (OSError, h11.RemoteProtocolError) as error:
+            raise _link_error(error) from None
+        return event
+
+    def _set(self, level: int, option: int, value: int) -> None:
+        with suppress(OSError, AttributeError):  # It has closed, which the next read will tell.
+            self._writer.get_extra_info("socket").setsockopt(level, option, value)
+
+
+def _link_error(error: Exception) -> LinkError:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        advice = "this node's clock" if error.verify_code in _CERTIFICATE_DATES else "the CA and the address"
+        cause = f"its certificate is refused ({error.verify_message}); check {advice}"
+    elif isinstance(error, ssl.SSLError):
+        cause = f"TLS fails ({error.reason})"
+    elif isinstance(error, TimeoutError):
+        cause = "no answer"
+    elif isinstance(error, socket.gaierror):
+        cause = "its name does not resolve"
+    elif isinstance(error, OSError) and error.errno:
+        cause = os.strerror(error.errno).lower()
+    else:
+        cause = str(error) if isinstance(error, ValueError) else "the connection ended before the reply did"
+    return LinkError(f"cannot reach the API server: {cause}", isinstance(error, ConnectionRefusedError))

@@ -1,0 +1,89 @@
+"""One list, page by page."""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import Raw, Struct
+
+from edgeproxy.cluster.records import Key
+from edgeproxy.sources import limits
+from edgeproxy.sources.api.client import JSON, REPLY_SECONDS, Client
+from edgeproxy.sources.api.errors import BadReplyError, StatusError
+from edgeproxy.sources.api.framing import ListMeta, ListSplitter
+from edgeproxy.sources.decode import Item, Resource
+from edgeproxy.sources.pacing import Pacer
+
+PAGE_ITEMS = 500  # Enough to pass the 128 KB from which the server zips a reply.
+
+
+class Query(Struct, frozen=True):
+    resource: Resource
+    labels: str = ""
+    fields: str = ""
+    metadata_only: bool = False
+
+    def selectors(self) -> dict[str, str]:
+        both = {"labelSelector": self.labels, "fieldSelector": self.fields}
+        return {name: value for name, value in both.items() if value}
+
+    def accept(self, suffix: str = "") -> str:
+        partial = f"{JSON};as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
+        return f"{partial},{JSON}" if self.metadata_only else JSON
+
+
+async def read_page(
+    client: Client, query: Query, paging: Mapping[str, str], take: Callable[[Raw], None]
+) -> ListMeta:
+    splitter, pacer = ListSplitter(), Pacer()
+    async with client.request(
+        query.resource.path, {**query.selectors(), **paging}, query.accept("List")
+    ) as reply:
+        async for piece in reply.body(REPLY_SECONDS):
+            for raw in splitter.feed(piece):
+                take(raw)
+                await pacer.step()
+    rest, meta = splitter.finish()
+    for raw in rest:
+        take(raw)
+        await pacer.step()
+    return meta
+
+
+class Listing:
+    """It outlives a failed `read`, so that a thin link that keeps dropping still gets through, page by page.
+
+    It names no resource version. Version 0 may go back in time, and turns paging off; the last version
+    seen is never reached after an etcd restore.
+    """
+
+    def __init__(self, query: Query, slim: Callable[[Item], Item]) -> None:
+        self.query = query
+        self.items: dict[Key, Item] = {}
+        self.pages: list[ListMeta] = []
+        self._slim = slim
+        self._paged = True
+
+    @property
+    def version(self) -> str:
+        return self.pages[0].resource_version or ""
+
+    async def read(self, client: Client) -> None:
+        while not self.pages or self.pages[-1].next_page:
+            if len(self.pages) >= limits.LIST_PAGES:
+                raise BadReplyError(f"a list has more than {limits.LIST_PAGES:,} pages")
+            paging = {"limit": str(PAGE_ITEMS)} if self._paged else {}
+            if self.pages:
+                paging["continue"] = self.pages[-1].next_page or ""
+            else:
+                self.items.clear()  # Left from a first page that was cut, and so from another moment.
+            try:
+                self.pages.append(await read_page(client, self.query, paging, self._take))
+            except StatusError as error:
+                if error.code != 410 or not self.pages:
+                    raise
+                self.pages, self._paged = [], False  # The token expired, and so might the next one.
+
+    def _take(self, raw: Raw) -> None:
+        item = self.query.resource.decode(raw)
+        self.items[item.key] = self._slim(item)
+        if len(self.items) > limits.LIST_ITEMS:
+            raise BadReplyError(f"a list has more than {limits.LIST_ITEMS:,} objects")

@@ -1,0 +1,78 @@
+"""Which Nodes this one must know. No I/O.
+
+A watch on all Nodes delivers every status report in the cluster. But a tier only asks whether a Node has
+some label value, and an unknown Node is in no narrow tier. So a watch with that value as its selector is
+enough: the server adds a Node to it, or takes one out, the moment that the Node is relabelled.
+"""
+
+from collections.abc import Iterable
+
+from edgeproxy.cluster.records import Namespace, Node, Record, Service
+from edgeproxy.scope.policy import Policy, scope_of
+from edgeproxy.scope.tiers import CLUSTER, GROUP, NODE, Reach, Tier, group_of
+from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.decode import NODES
+
+MAX_SELECTORS = 12  # Each is a connection. Past this, one watch on every Node's metadata replaces them.
+_MAX_NAMED_GROUPS = 50  # Keeps a URL short.
+
+_ALWAYS_KNOWN = frozenset({NODE, GROUP, CLUSTER})
+_NO_NAMESPACE, _PLAIN_SERVICE = Namespace(""), Service("", "")
+
+
+def tiers_asked_by(record: Record | None, policy: Policy) -> frozenset[Tier]:
+    """Those of an object's tiers that may reach Nodes outside this one's group."""
+    if isinstance(record, Service) and record.annotations:
+        scope = scope_of(record, _NO_NAMESPACE, policy, in_group=False)
+    elif isinstance(record, Namespace) and record.scope is not None:
+        scope = scope_of(_PLAIN_SERVICE, record, policy, in_group=False)
+    else:
+        return frozenset()
+    return frozenset(scope.tiers) - _ALWAYS_KNOWN
+
+
+def own_query(node_name: str) -> Query:
+    return Query(NODES, fields=f"metadata.name={_escaped(node_name)}")
+
+
+def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool) -> list[Query]:
+    """For the other Nodes. Those that carry addresses come first. `everyone` asks for all, with addresses."""
+    others = f"metadata.name!={_escaped(own.name)}"
+    if everyone:
+        return [Query(NODES, fields=others)]
+    group = group_of(own.labels, policy.group_labels)
+    groups: set[str] = set()
+    selectors: set[str] = set()
+    for tier in (*tiers, *policy.default_tiers):
+        if tier.reach is Reach.GROUP:
+            groups.update(name for name in tier.names if name != group)
+        elif tier.reach is Reach.LABEL:
+            selectors.update(f"{key}={own.labels[key]}" for key in tier.names if key in own.labels)
+        elif tier.reach is Reach.UNGROUPED and not group:
+            selectors.update(_ungrouped(policy.group_labels))
+    selectors.update(_members(sorted(groups), policy.group_labels))
+    if len(selectors) > MAX_SELECTORS or len(groups) > _MAX_NAMED_GROUPS:
+        selectors = {""}
+    peers = _members([group] if group else [], policy.group_labels)
+    return [
+        *(Query(NODES, labels, others) for labels in peers),
+        *(Query(NODES, labels, others, metadata_only=True) for labels in sorted(selectors)),
+    ]
+
+
+def _members(groups: list[str], keys: tuple[str, ...]) -> list[str]:
+    """Selectors cannot say "or", so each group label has one, which leaves out what the earlier ones match."""
+    values = f"({','.join(groups)})"
+    return [
+        ",".join([f"{key} in {values}", *(f"{earlier} notin {values}" for earlier in keys[:index])])
+        for index, key in enumerate(keys if groups else ())
+    ]
+
+
+def _ungrouped(keys: tuple[str, ...]) -> list[str]:
+    """A Node is in no group if it has none of the labels, or has them empty."""
+    return [",".join(f"!{key}" for key in keys), *(f"{key}=" for key in keys)]
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")

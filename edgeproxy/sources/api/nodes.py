@@ -1,0 +1,164 @@
+"""Runs the Node watches that scopes need, and merges them into the store.
+
+Whatever changes which Nodes are needed waits until those are known: this Node's new labels, or a scope that
+names another group. Otherwise a tier would look empty for a moment, and traffic would leak to the next one.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from contextlib import asynccontextmanager
+
+from edgeproxy.cluster.records import Key, Node, Record
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import Wakeup
+from edgeproxy.scope.tiers import Tier
+from edgeproxy.sources.api.health import Health
+from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.api.node_queries import own_query, queries_for, tiers_asked_by
+from edgeproxy.sources.api.reflector import Reflector, Sink
+from edgeproxy.sources.decode import Item
+from edgeproxy.sources.pacing import Pacer
+
+
+class _Selection:
+    """The Nodes that one query matches."""
+
+    def __init__(self, held: dict[Key, Node], changed: Callable[[Key | None], None]) -> None:
+        self.nodes: dict[Key, Record] = {}
+        self.listed = False
+        self._held, self._changed = held, changed
+
+    def slim(self, item: Item) -> Item:
+        return item
+
+    async def replace(self, items: Collection[Item]) -> None:
+        latest = ((item.key, item.records[0] if item.records else self._held.get(item.key)) for item in items)
+        before, self.nodes, self.listed = self.nodes, {key: node for key, node in latest if node}, True
+        for key in before.keys() | self.nodes.keys():
+            self._changed(key)
+        self._changed(None)
+
+    async def put(self, item: Item) -> None:
+        if item.records and item.records[0] != self.nodes.get(item.key):
+            self.nodes[item.key] = item.records[0]
+            self._changed(item.key)
+
+    def delete(self, item: Item) -> None:
+        held = self.nodes.get(item.key)
+        if held and (item.uid == held.uid or not item.uid):
+            del self.nodes[item.key]
+            self._changed(item.key)
+
+
+class NodeWatches:
+    def __init__(
+        self, context: Context, health: Health, reflector: Callable[[Query, Sink], Reflector]
+    ) -> None:
+        self._store, self._problems, self._config = context.store, context.problems, context.config
+        self._health, self._reflector = health, reflector
+        self._own_key = ("", self._config.node_name)
+        self._wakeup = Wakeup()
+        self._own = _Selection(self._store.nodes, self._wakeup)
+        self._watches: dict[Query, tuple[_Selection, asyncio.Task[None]]] = {}
+        self._dirty: set[Key] = set(self._store.nodes)
+        self._asked: Counter[Tier] = Counter()  # By objects in the store, and by those that wait at the gate.
+        self._served: set[Tier] = set()
+        self._settled = asyncio.Condition()
+        for record in (*self._store.services.values(), *self._store.namespaces.values()):
+            self._object_changed(None, record)
+
+    async def run(self) -> None:
+        self._store.observers.append(self._object_changed)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                own = self._reflector(own_query(self._config.node_name), self._own)
+                tasks.create_task(own.run(), name="watch this Node")
+                while True:
+                    await self._wakeup.wait()
+                    if self._own.listed:
+                        await self._reconcile(tasks)
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            self._store.observers.remove(self._object_changed)
+
+    @asynccontextmanager
+    async def gate(self, records: Iterable[Record]) -> AsyncIterator[None]:
+        """Holds Services and Namespaces back until the Nodes that their scopes ask about are in the store."""
+        tiers: set[Tier] = set()
+        pacer = Pacer()
+        for record in records:
+            tiers |= tiers_asked_by(record, self._config.policy)
+            await pacer.step()
+        self._ask(tiers, 1)
+        try:
+            if self._store.synced and not tiers <= self._served:
+                async with self._settled:
+                    await self._settled.wait_for(lambda: tiers <= self._served)
+            yield
+        finally:
+            self._ask(tiers, -1)
+            if not self._store.synced:
+                self._wakeup()
+
+    def _object_changed(self, old: Record | None, new: Record | None) -> None:
+        self._ask(tiers_asked_by(new, self._config.policy), 1)
+        self._ask(tiers_asked_by(old, self._config.policy), -1)
+
+    def _ask(self, tiers: Iterable[Tier], step: int) -> None:
+        for tier in tiers:
+            if tier not in self._asked:
+                self._wakeup()
+            self._asked[tier] += step
+            if not self._asked[tier]:
+                del self._asked[tier]
+                self._served.discard(tier)
+                self._wakeup()
+
+    def _node_changed(self, key: Key | None) -> None:
+        if key:
+            self._dirty.add(key)
+        self._wakeup()
+
+    async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
+        own = self._own.nodes.get(self._own_key) or self._store.own_node
+        missing = "the cluster has no such Node; check --node-name"
+        subject = f"Node {self._config.node_name}"
+        self._problems.set("NodeNotFound", subject, None if self._own.nodes else missing)
+        asked, everyone = set(self._asked), self._config.proxy.pod_network == "unrouted"
+        here = own if isinstance(own, Node) else Node(self._config.node_name)
+        wanted = queries_for(here, asked, self._config.policy, everyone)
+        for query in wanted:
+            if query not in self._watches:
+                self._health.behind(self)
+                selection = _Selection(self._store.nodes, self._node_changed)
+                job = self._reflector(query, selection).run()
+                self._watches[query] = selection, tasks.create_task(job, name=f"watch Nodes {query.labels}")
+        selections = [self._watches[query][0] for query in wanted]
+        if not all(each.listed for each in selections):
+            return
+        # A Node joins the store before this one moves, and leaves it after: no tier is ever falsely empty.
+        dirty, self._dirty = self._dirty - {self._own_key}, set()
+        pacer, gone = Pacer(), set()
+        for query in self._watches.keys() - set(wanted):
+            selection, task = self._watches.pop(query)
+            dirty.update(selection.nodes)
+            task.cancel()
+        for key in dirty:
+            if node := next((each.nodes[key] for each in selections if key in each.nodes), None):
+                self._store.put(node)
+            else:
+                gone.add(key)
+            await pacer.step()
+        if own:
+            self._store.put(own)
+        for key in gone:
+            self._store.delete(Node, key)
+            await pacer.step()
+        if asked >= self._asked.keys() and not {"Service", "Namespace"} & set(self._store.unlisted):
+            self._store.mark_listed(Node)
+        self._health.level(self)
+        async with self._settled:
+            self._served = asked & self._asked.keys()
+            self._settled.notify_all()

@@ -1,0 +1,175 @@
+"""List, then watch, for ever, against a plain API server. Edge platforms override single steps."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+import msgspec
+from msgspec import Struct, structs
+
+from edgeproxy.sources.api.client import Client, Status
+from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
+from edgeproxy.sources.api.framing import Event, EventSplitter
+from edgeproxy.sources.api.health import Health
+from edgeproxy.sources.api.history import History
+from edgeproxy.sources.api.listing import Listing, Query
+from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, SERVICES, SLICES, UNREADABLE, Item, identity_of
+from edgeproxy.sources.pacing import Pacer
+
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
+_SOUND_WATCH_SECONDS = 1  # A watch that ends sooner, with nothing said, has failed.
+
+
+class Sink(Protocol):
+    def slim(self, item: Item) -> Item:
+        """The item, sharing what is already held, so that a relist does not double the memory."""
+
+    async def replace(self, items: Collection[Item]) -> None: ...
+    async def put(self, item: Item) -> None: ...
+    def delete(self, item: Item) -> None: ...
+
+
+class Link(Struct):
+    """What the reflectors of one source share."""
+
+    client: Client
+    health: Health
+    history: History
+
+
+def backoff(failures: int, draw: Callable[[float, float], float] = random.uniform) -> float:
+    """Jitter keeps a thousand sites from coming back together."""
+    ceiling = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, 16))
+    return draw(ceiling / 4, ceiling)
+
+
+class Reflector:
+    watch_seconds = (300, 600)
+    silence_seconds: float = 100  # A server sends a bookmark each minute. A proxy may stay up without it.
+
+    def __init__(self, link: Link, query: Query, sink: Sink) -> None:
+        self.link, self.sink = link, sink
+        self.wanted = self.query = query  # They differ while legacy Endpoints stand in for slices.
+        self.version = ""  # Where the watch resumes. "": a list is due.
+        self._epoch = link.history.epoch
+        self._listing: Listing | None = None
+        self._failures = self._expiries = 0
+
+    async def run(self) -> None:
+        with self.link.health.tracking(self):
+            while True:
+                try:
+                    await self._catch_up()
+                    await self.watch()
+                except SourceError as error:
+                    await asyncio.sleep(self._failed(error))
+
+    async def relist(self) -> None:
+        listing = await self.list_objects()
+        self.link.health.heard()
+        await self.sink.replace(listing.items.values())
+        self.link.health.note_faults(self, listing.query.resource, listing.items.values())
+        self.query, self.version = listing.query, listing.version
+        self.link.history.saw(self.version)
+
+    async def list_objects(self) -> Listing:
+        try:
+            return await self.read_list(self.wanted)
+        except SourceError as error:
+            if self.wanted.resource is not SLICES or not self.is_unserved(error):
+                raise
+        return await self.read_list(structs.replace(self.wanted, resource=ENDPOINTS))
+
+    def is_unserved(self, error: SourceError) -> bool:
+        return isinstance(error, StatusError) and error.code == 404
+
+    async def read_list(self, query: Query) -> Listing:
+        listing = self._listing if self._listing and self._listing.query == query else None
+        listing, self._listing = listing or Listing(query, self.sink.slim), None
+        try:
+            await listing.read(self.link.client)
+        except SourceError as error:
+            if isinstance(error, LinkError) or error.retry_after:
+                self._listing = listing
+            raise
+        self.check_list(listing)
+        return listing
+
+    def check_list(self, listing: Listing) -> None:
+        """Raise SourceError unless the list may replace what is held."""
+        resource = listing.query.resource
+        # Every cluster has the Namespace `default`, and the Service `kubernetes` in it.
+        if not listing.version or (not listing.items and resource in (NAMESPACES, SERVICES)):
+            raise BadReplyError(f"the {resource.name} list is empty or has no version, so it is not believed")
+
+    async def watch(self) -> None:
+        query, splitter, pacer = self.query, EventSplitter(), Pacer()
+        parameters = query.selectors() | {
+            "watch": "1",
+            "resourceVersion": self.version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(random.randint(*self.watch_seconds)),
+        }
+        async with self.link.client.request(query.resource.path, parameters, query.accept()) as reply:
+            reply.set_relaxed(query.resource is not SERVICES)  # One watch looks after the link for all.
+            self.link.health.watching(self)
+            sound_at = time.monotonic() + _SOUND_WATCH_SECONDS
+            try:
+                async for piece in reply.body(self.silence_seconds):
+                    for event in splitter.feed(piece):
+                        await self._handle(event)
+                        sound_at = 0
+                        await pacer.step()
+            finally:
+                if sound := time.monotonic() > sound_at:
+                    self._failures = self._expiries = 0
+        if not sound:
+            raise SourceError("watches end as soon as they begin")
+
+    async def apply(self, deleted: bool, item: Item) -> None:
+        if deleted:
+            self.sink.delete(item)
+        else:
+            await self.sink.put(item)
+        self.link.health.note_fault(self, self.query.resource, item, gone=deleted)
+
+    async def _handle(self, event: Event) -> None:
+        if event.type == "ERROR":
+            try:
+                status = msgspec.json.decode(event.object, type=Status)
+            except UNREADABLE:
+                status = Status()
+            raise StatusError(status.code, status.message)
+        if event.type in ("ADDED", "MODIFIED", "DELETED"):
+            item = self.query.resource.decode(event.object)
+            await self.apply(event.type == "DELETED", item)
+            self.version = item.version or self.version
+        elif event.type == "BOOKMARK":
+            self.version = identity_of(event.object).resource_version or self.version
+        self.link.history.saw(self.version)
+
+    async def _catch_up(self) -> None:
+        history = self.link.history
+        if self._failures and (self.version or self._listing):
+            await history.check(self.link.client)
+        if self._epoch != history.epoch:
+            self._epoch, self.version, self._listing = history.epoch, "", None
+        if not self.version:
+            await self.relist()
+
+    def _failed(self, error: SourceError) -> float:
+        """Return the seconds to wait. On a thin link, only what a resumed watch cannot mend costs a list."""
+        if isinstance(error, StatusError) and error.code == 410:
+            self.link.health.behind(self)
+            self.version, self._expiries = "", self._expiries + 1
+            return backoff(self._expiries - 1)
+        if isinstance(error, BadReplyError) or (isinstance(error, StatusError) and error.code == 404):
+            self.version = ""
+        if isinstance(error, LinkError) and error.refused:
+            # The server may come back restored, and past our version. A mere restart means a 410 anyway.
+            self.link.history.doubt()
+        self.link.health.failed(self, error)
+        self._failures += 1
+        return error.retry_after + backoff(self._failures - 1)

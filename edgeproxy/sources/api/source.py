@@ -1,0 +1,77 @@
+"""Keeps the store equal to what an API server holds."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+import msgspec
+
+from edgeproxy.cluster.records import Record
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.errors import FatalError
+from edgeproxy.runtime.tasks import run_together
+from edgeproxy.sources import limits
+from edgeproxy.sources.api.access import access_for
+from edgeproxy.sources.api.client import Client, read_some
+from edgeproxy.sources.api.errors import SourceError
+from edgeproxy.sources.api.health import Health
+from edgeproxy.sources.api.history import History
+from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.api.nodes import NodeWatches
+from edgeproxy.sources.api.reflector import Link, Reflector, backoff
+from edgeproxy.sources.api.store_sink import Gate, StoreSink
+from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
+from edgeproxy.sources.freshness import Freshness
+
+_CREATE_SECONDS = 10
+
+
+class ApiSource:
+    def __init__(self, context: Context, freshness: Freshness) -> None:
+        self._context, self._freshness = context, freshness
+        self._access = access_for(context.config.source)
+        self.description = self._access.description
+        self.platform = context.config.source.platform
+        self._link = Link(Client(self._access), Health(context, freshness, self.description), History())
+
+    async def run(self) -> None:
+        try:
+            await self._find_platform()
+            nodes = NodeWatches(self._context, self._link.health, lambda *each: Reflector(self._link, *each))
+            gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: _open_gate}
+            jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
+            await run_together({"watch Node": nodes.run(), **jobs})
+        finally:
+            self._link.client.close()
+
+    async def read_once(self) -> None:
+        try:
+            for resource in (NAMESPACES, NODES, SERVICES, SLICES):
+                await self._reflector(resource, _open_gate).relist()
+        except SourceError as error:
+            raise FatalError(f"{self.description}: {error}") from None
+        finally:
+            self._link.client.close()
+
+    async def create(self, path: str, body: object) -> bool:
+        if not self._freshness.current:
+            return False  # Offline, YurtHub would say that it had worked.
+        try:
+            async with (
+                asyncio.timeout(_CREATE_SECONDS),
+                self._link.client.request(path, {}, post=msgspec.json.encode(body)) as reply,
+            ):
+                await read_some(reply, limits.ERROR_BYTES)
+        except (SourceError, TimeoutError):
+            return False
+        return True
+
+    async def _find_platform(self) -> None:
+        backoff(0)
+
+    def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
+        return Reflector(self._link, Query(resource), StoreSink(self._context.store, resource.kind, gate))
+
+
+def _open_gate(_: Iterable[Record]) -> AbstractAsyncContextManager[None]:
+    return nullcontext()

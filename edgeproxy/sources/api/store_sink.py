@@ -1,0 +1,59 @@
+"""Where a reflector of Services, slices or Namespaces puts what it hears."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import TypeAlias
+
+from msgspec import structs
+
+from edgeproxy.cluster.records import EndpointSlice, Key, Kind, Record
+from edgeproxy.cluster.store import Store
+from edgeproxy.sources.decode import Item
+from edgeproxy.sources.pacing import Pacer
+
+# Entered before records reach the store, and left after.
+Gate: TypeAlias = Callable[[Iterable[Record]], AbstractAsyncContextManager[None]]
+
+
+class StoreSink:
+    def __init__(self, store: Store, kind: Kind, gate: Gate) -> None:
+        self._store, self._kind, self._gate = store, kind, gate
+        self._table = store.table(kind)
+
+    def slim(self, item: Item) -> Item:
+        held = self._table.get(item.key)
+        return structs.replace(item, records=(held,)) if held and item.records == (held,) else item
+
+    async def replace(self, items: Collection[Item]) -> None:
+        pacer, gone = Pacer(), set(self._table)
+        async with self._gate(record for item in items for record in item.records or ()):
+            for item in items:
+                if item.records is None:
+                    gone.difference_update(self._held_for(item))
+                for record in item.records or ():
+                    gone.discard(record.key)
+                    self._store.put(record)
+                await pacer.step()
+            for key in gone:
+                self._store.delete(self._kind, key)
+                await pacer.step()
+            self._store.mark_listed(self._kind)
+
+    async def put(self, item: Item) -> None:
+        if item.records is None:
+            return
+        async with self._gate(item.records):
+            for record in item.records:
+                self._store.put(record)
+            for key in self._held_for(item) - {record.key for record in item.records}:
+                self._store.delete(self._kind, key)
+
+    def delete(self, item: Item) -> None:
+        for key in self._held_for(item):
+            self._store.delete(self._kind, key, item.uid)
+
+    def _held_for(self, item: Item) -> set[Key]:
+        """The keys of the records that one object became: several, for a legacy Endpoints."""
+        if self._kind is not EndpointSlice:
+            return {item.key}
+        return {item.key, *(each.key for each in self._store.slices_of(item.key) if "/" in each.name)}

@@ -1,0 +1,92 @@
+"""Only the Nodes that scopes need are watched, and no change of them leaks."""
+
+from edgeproxy.cluster import names
+from edgeproxy.lab import objects
+from edgeproxy.runtime.config import ProxyConfig
+from tests.lab.sources.examples import slice_on
+from tests.lab.sources.running import source_of
+
+NEAR, FAR, LONE = "10.244.1.1", "10.244.2.1", "10.244.3.1"
+
+
+def node(name, group="", labels=None):
+    status = {"addresses": [{"type": "InternalIP", "address": f"192.168.1.{len(name)}"}]}
+    return objects.node(name, group, labels) | {"status": status}
+
+
+def three_sites(api, group="shop"):
+    api.apply(node("here", group, {"rack": "1"}), node("near", "shop"), node("far", "plant", {"rack": "1"}))
+    api.apply(node("lone"), slice_on("web", near=NEAR, far=FAR, lone=LONE))
+
+
+def test_only_the_group_is_known_and_relabelled_nodes_come_and_go(api, start_feed):
+    three_sites(api)
+    api.apply(objects.service("web"))
+    feed = start_feed(api.netns, source_of(api)).wait_connected()
+    assert feed.node_names() == {"here", "near"}
+    assert feed.store.node("near").addresses == ("192.168.1.4",)
+    api.apply(node("lone", labels={"apps.openyurt.io/nodepool": "shop"}))
+    feed.wait_endpoints("web", {NEAR, LONE})
+    api.apply(node("near", "plant"))
+    feed.wait_endpoints("web", {LONE})
+    assert feed.views["web"] == [{NEAR}, {NEAR, LONE}, {LONE}]
+    assert not feed.reasons()
+
+
+def test_this_node_moves_to_another_group_with_no_moment_of_fallback(api, start_feed):
+    three_sites(api)
+    api.apply(objects.service("web"))
+    feed = start_feed(api.netns, source_of(api)).wait_connected()
+    api.apply(node("here", "plant"))
+    feed.wait(lambda: feed.node_names() == {"here", "far"}, "the old group to be dropped")
+    feed.wait_endpoints("web", {FAR})
+    assert all(seen in ({NEAR}, {FAR}) for seen in feed.views["web"])
+    feed.wait_connected()
+
+
+def test_a_scope_waits_for_the_nodes_that_it_names_and_releases_them_after(api, start_feed):
+    three_sites(api)
+    feed = start_feed(api.netns, source_of(api)).wait_connected()
+    for scope in ("group:plant,cluster", "label:rack,cluster"):
+        feed.views.clear()
+        service = objects.service("web", scope=scope)
+        api.apply(service)
+        feed.wait_endpoints("web", {FAR})
+        assert feed.views["web"] == [{FAR}]
+        assert feed.store.node("far").addresses == ()  # Its metadata was enough.
+        api.delete(service)
+        feed.wait(lambda: feed.node_names() == {"here", "near"}, "the watch to end")
+
+
+def test_a_namespace_scope_is_served_from_the_first_view(api, start_feed):
+    three_sites(api)
+    api.apply(objects.service("web"), objects.namespace("default", "group:plant,cluster"))
+    feed = start_feed(api.netns, source_of(api))
+    feed.wait_endpoints("web", {FAR})
+    assert feed.views["web"] == [{FAR}]
+
+
+def test_kubeedge_topology_on_a_node_in_no_group_finds_the_other_such_nodes(api, start_feed):
+    three_sites(api, group="")
+    api.apply(objects.service("web", annotations={names.KUBEEDGE_TOPOLOGY: "range-nodegroup"}))
+    feed = start_feed(api.netns, source_of(api))
+    feed.wait_endpoints("web", {LONE})
+    api.apply(node("far", labels={names.KUBEEDGE_GROUP: ""}))
+    feed.wait_endpoints("web", {LONE, FAR})
+
+
+def test_an_unrouted_pod_network_needs_every_address(api, start_feed):
+    three_sites(api)
+    feed = start_feed(api.netns, source_of(api), proxy=ProxyConfig(pod_network="unrouted")).wait_connected()
+    assert feed.node_names() == {"here", "near", "far", "lone"}
+    assert all(each.addresses for each in feed.store.nodes.values())
+
+
+def test_this_node_keeps_its_group_when_it_vanishes(api, start_feed):
+    three_sites(api)
+    api.apply(objects.service("web"))
+    feed = start_feed(api.netns, source_of(api)).wait_connected()
+    api.delete(node("here"))
+    feed.wait_problem("NodeNotFound")
+    api.apply(node("lone", "shop"))
+    feed.wait_endpoints("web", {NEAR, LONE})
