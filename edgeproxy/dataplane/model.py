@@ -73,13 +73,21 @@ class Frontend(Struct, frozen=True, gc=False):
     allowed_sources: tuple[str, ...] | None = None  # CIDRs that do not overlap. None: anyone.
     is_cluster_ip: bool = False  # Its address then refuses the ports that it does not define.
     ignores_node: bool = False  # This node's own traffic is left as it is.
+    lingering: tuple[Target, ...] = ()  # They get no new flows, but may keep the UDP flows that they have.
+    created: str = ""  # The Service's age, which settles who gets a door that two of them claim.
+
+    def balances(self) -> list[Balance]:
+        return [action for action in (self.action, self.outside) if isinstance(action, Balance)]
+
+
+Change: TypeAlias = tuple[Frontend | None, Frontend | None]  # (old, new) at one door.
 
 
 class HostRules(Struct, frozen=True):
     """The rules that belong to the node, and to no Service."""
 
-    pod_cidrs: tuple[str, ...] = ()
     dns_addresses: tuple[str, ...] = ()
     dns_untracked: bool = True
     outside_links: tuple[str, ...] = ()  # DNS queries that arrive on these are dropped.
+    health_check_ports: tuple[int, ...] = ()
     hop_peers: tuple[str, ...] | None = None  # Who may send to HOP_PORT. None: hops are off.

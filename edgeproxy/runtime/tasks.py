@@ -1,9 +1,11 @@
 """Named tasks whose death is noticed."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 class TaskEndedError(RuntimeError):
@@ -41,3 +43,13 @@ class Wakeup:
         woken = self._event.is_set()
         self._event.clear()
         return woken
+
+
+async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
+    """Like asyncio.to_thread, but a cancellation waits for the work: no write outlives its owner."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.gather(future, return_exceptions=True)
+        raise

@@ -110,6 +110,8 @@ class View:
         before, node = self._places.pop(name, None), self.store.node(name)
         if node is not None:
             self._places[name] = self._place_of(node)
+        if name == self.store.node_name:
+            self.on_dirty()  # Parts read its addresses and podCIDRs when the view next settles.
         if self._places.get(name) != before:
             self._mark(
                 self.store.services if name == self.store.node_name else self.store.services_on_node(name)

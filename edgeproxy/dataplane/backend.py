@@ -1,0 +1,35 @@
+"""What a back end must do. One instance serves one IP family, and every call blocks."""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+
+
+class BackendError(Exception):
+    """The kernel or its tool refused. What the back end believes of the kernel no longer holds."""
+
+
+class Backend(Protocol):
+    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
+        """Make the kernel hold just these, whatever it holds now, with no gap. Return the old UDP doors."""
+
+    def update(self, changes: Sequence[Change]) -> None:
+        """Apply changes to what was last written. Each door changes atomically."""
+
+    def write_host_rules(self, rules: HostRules) -> None:
+        """These are apart from the frontends, since DNS starts before there is any cluster state."""
+
+    def try_out(self, frontends: Collection[Frontend]) -> None:
+        """Raise if the kernel would refuse these. No packet is affected."""
+
+    def holds(self, frontends: Collection[Frontend]) -> bool:
+        """Ask the kernel whether it holds these as written."""
+
+    def drifted(self) -> bool:
+        """Whether someone else has changed our rules. It is called every `drift_check_seconds`."""
+
+    def remove(self) -> list[str]:
+        """Remove all of our rules, and say what was there."""
+
+    drift_check_seconds: float

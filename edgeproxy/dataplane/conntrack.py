@@ -1,0 +1,77 @@
+"""Deletes stale flows from the connection tracker, through pyroute2."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from pyroute2 import NetlinkError
+from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple
+
+from edgeproxy.cluster.records import Family
+from edgeproxy.dataplane.model import HOP_FLAG, MAX_HOP_ID, Door
+from edgeproxy.dataplane.stale_flows import Flow, Sweep
+
+_SEEN_REPLY = 2  # IPS_SEEN_REPLY
+_PROTOCOLS = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
+# Each dump walks the kernel's whole table, but parsing an entry here costs far more than skipping it there.
+_MAX_DUMPS_BY_PORT = 8
+
+
+def delete_stale(sweep: Sweep) -> int:
+    """Return how many flows went. It blocks, so call it in a thread."""
+    try:
+        families = {door.family for door in sweep.doors}
+        return sum(asyncio.run(_sweep_family(sweep, family)) for family in families)
+    except NetlinkError as error:
+        raise OSError(error.code, error.args[-1]) from error
+
+
+def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, Any]]:
+    doors = [door for door in sweep.doors if door.family == family]
+    ports = {door.port for door in doors if door.protocol == "udp"}
+    for port in ports if len(ports) <= _MAX_DUMPS_BY_PORT else (None,):
+        yield {"tuple_orig": NFCTAttrTuple(family=domain, proto=socket.IPPROTO_UDP, dport=port)}
+    if any(door.protocol == "tcp" for door in doors):
+        yield {"status": 0, "status_mask": _SEEN_REPLY}
+
+
+async def _sweep_family(sweep: Sweep, family: Family) -> int:
+    domain = socket.AF_INET6 if family == 6 else socket.AF_INET
+    deleted = 0
+    async with (
+        AsyncNFCTSocket(nfgen_family=domain) as reader,
+        AsyncNFCTSocket(nfgen_family=domain) as deleter,
+    ):
+        for wanted in _filters(sweep, family, domain):
+            async for entry in await reader.dump(**wanted):
+                asked = NFCTAttrTuple.from_netlink(domain, entry.get_attr("CTA_TUPLE_ORIG"))
+                if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family)):
+                    deleted += await _delete(deleter, entry, asked)
+    return deleted
+
+
+def _flow(entry: Any, asked: Any, family: Family) -> Flow:
+    reply = NFCTAttrTuple.from_netlink(asked.family, entry.get_attr("CTA_TUPLE_REPLY"))
+    mark = entry.get_attr("CTA_MARK") or 0
+    return Flow(
+        Door(family, asked.daddr, _PROTOCOLS[asked.proto], asked.dport),
+        reply.saddr,
+        reply.sport,
+        hop=mark & MAX_HOP_ID if mark & HOP_FLAG else 0,
+        replied=bool(entry.get_attr("CTA_STATUS") & _SEEN_REPLY),
+    )
+
+
+async def _delete(deleter: Any, entry: Any, asked: Any) -> bool:
+    try:
+        # With the id, a newer flow that has taken the same ports is spared.
+        await deleter.entry(
+            "del", tuple_orig=asked, id=entry.get_attr("CTA_ID"), zone=entry.get_attr("CTA_ZONE")
+        )
+    except NetlinkError as error:
+        if error.code != errno.ENOENT:
+            raise
+        return False
+    return True

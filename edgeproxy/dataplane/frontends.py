@@ -1,0 +1,164 @@
+"""From a scoped Service to its frontends. No I/O."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct, structs
+
+from edgeproxy.cluster import names
+from edgeproxy.cluster.records import Family, Key, Service, ServicePort, family_of
+from edgeproxy.dataplane.model import ANY_LOCAL, Action, Balance, Door, Frontend, Masquerade, Target, Verdict
+from edgeproxy.dataplane.targets import PortEndpoints, Vantage
+from edgeproxy.runtime.context import Context
+from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.dns_addresses import DNS_PORT, dns_addresses
+
+
+class Setting(Struct, frozen=True):
+    """All that frontends depend on, besides the Service itself."""
+
+    vantage: Vantage
+    in_group: bool = False
+    own_addresses: tuple[str, ...] = ()
+    pod_cidrs: tuple[str, ...] = ()
+    dns_addresses: tuple[str, ...] = ()
+    node_local_only: bool = False
+    only_scoped: bool = False
+    only_edgemesh_labelled: bool = False
+    gateways: Mapping[Key, tuple[str, ...]] = {}
+
+
+def setting_of(context: Context) -> Setting:
+    """Without hops and gateways, which only a running agent knows."""
+    config, node = context.config, context.store.own_node
+    dns = config.dns
+    return Setting(
+        Vantage(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
+        in_group=bool(context.view.here.group),
+        own_addresses=node.addresses if node else (),
+        pod_cidrs=config.proxy.cluster_cidrs or (node.pod_cidrs if node else ()),
+        dns_addresses=dns_addresses(context.store, dns.addresses, dns.kube_dns_takeover)
+        if dns.enabled
+        else (),
+        node_local_only=config.policy.node_local_only,
+        only_scoped=config.proxy.manage == "scoped",
+        only_edgemesh_labelled=config.proxy.edgemesh_filter == "only-labelled",
+    )
+
+
+def why_left_alone(scoped: ScopedService, setting: Setting) -> str | None:
+    """None if the Service is ours to program."""
+    service = scoped.service
+    if not service.cluster_ips or service.type == "ExternalName":
+        return "it has no ClusterIP"
+    if names.PROXY_NAME in service.labels:
+        return f"it has the label {names.PROXY_NAME}"
+    if (names.EDGEMESH_PROXY_NAME in service.labels) != setting.only_edgemesh_labelled:
+        return (
+            f"it {'lacks' if setting.only_edgemesh_labelled else 'has'} the label {names.EDGEMESH_PROXY_NAME}"
+        )
+    if service.type == "LoadBalancer" and service.annotations.get(names.OPENYURT_DISCARD) == "true":
+        return f"it has the annotation {names.OPENYURT_DISCARD}"
+    if setting.only_scoped and not scoped.scope.annotated and service.key not in setting.gateways:
+        return "no annotation gives it a scope, and the agent runs with --manage scoped"
+    return None
+
+
+def frontends_for(scoped: ScopedService, setting: Setting) -> tuple[Frontend, ...]:
+    if why_left_alone(scoped, setting):
+        return ()
+    by_door: dict[Door, Frontend] = {}
+    for cluster_ip in scoped.service.cluster_ips:
+        for port in scoped.service.ports:
+            for frontend in _port_frontends(scoped, cluster_ip, port, setting):
+                by_door.setdefault(frontend.door, frontend)
+    return tuple(by_door.values())
+
+
+def _port_frontends(
+    scoped: ScopedService, cluster_ip: str, port: ServicePort, setting: Setting
+) -> Iterator[Frontend]:
+    service, family, protocol = scoped.service, family_of(cluster_ip), _PROTOCOLS[port.protocol]
+    endpoints = PortEndpoints(scoped.pools, family, port, setting.vantage)
+    cluster = endpoints.cluster()
+    serving = endpoints.serving() if protocol == "udp" else ()
+
+    def balance(targets: tuple[Target, ...], masquerade: Masquerade) -> Action:
+        if targets:
+            return Balance(targets, masquerade, service.affinity_seconds)
+        # As kube-proxy: silence if only the policy is in the way, so that a balancer tries another node.
+        return Verdict.DROP if cluster else Verdict.REFUSE
+
+    def frontend(address: str, number: int, action: Action, outside: Action | None = None) -> Frontend:
+        if number == DNS_PORT and address in setting.dns_addresses:
+            action, outside = Verdict.IGNORE, None
+        chosen = set(action.targets) if serving and isinstance(action, Balance) else ()
+        lingering = tuple(target for target in serving if target not in chosen)
+        door = Door(family, address, protocol, number)
+        return Frontend(
+            door,
+            service.key,
+            port.name,
+            action,
+            outside,
+            is_cluster_ip=address == cluster_ip,
+            lingering=lingering,
+            created=service.created,
+        )
+
+    knows_pods = any(family_of(cidr) == family for cidr in setting.pod_cidrs)
+    internal = endpoints.local() if service.internal_local else cluster
+    yield frontend(
+        cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else Masquerade.NEVER)
+    )
+
+    gateways = setting.gateways.get(service.key, ())
+    if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
+        return
+    inside = balance(cluster, Masquerade.FROM_NODE if service.external_local else Masquerade.ALWAYS)
+    outside: Action | None = None
+    if setting.node_local_only:
+        outside = Verdict.IGNORE
+    elif service.external_local:
+        outside = balance(endpoints.local(), Masquerade.NEVER)
+    if port.node_port:
+        yield frontend(ANY_LOCAL, port.node_port, inside, outside)
+
+    # Such an address is often the node's own way to the cloud, which must not depend on our state.
+    strands = setting.in_group and not scoped.has_group_endpoint
+    balanced = _of_family(gateways + service.load_balancer_ips, family)
+    allowed = _allowed_sources(service, family, balanced, setting.own_addresses)
+    for address in balanced + _of_family(service.external_ips, family):
+        yield structs.replace(
+            frontend(address, port.port, inside, outside),
+            allowed_sources=allowed if address in balanced else None,
+            ignores_node=strands and address not in gateways,
+        )
+
+
+_PROTOCOLS = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}
+
+
+def _of_family(addresses: tuple[str, ...], family: Family) -> list[str]:
+    return [address for address in addresses if family_of(address) == family and can_be_served(address)]
+
+
+def can_be_served(address: str) -> bool:
+    """The API refuses the others as externalIPs, but not in a load balancer's status."""
+    parsed = ipaddress.ip_address(address)
+    return not (parsed.is_loopback or parsed.is_unspecified or parsed.is_multicast)
+
+
+def _allowed_sources(
+    service: Service, family: Family, balanced: list[str], own_addresses: tuple[str, ...]
+) -> tuple[str, ...] | None:
+    ranges = {ipaddress.ip_network(cidr) for cidr in service.source_ranges}
+    if not ranges or any(each.prefixlen == 0 and each.version == family for each in ranges):
+        return None
+    ranges = {each for each in ranges if each.version == family}
+    if not ranges:
+        return None  # As kube-proxy: ranges of one family leave the other open.
+    if any(ipaddress.ip_address(own) in each for own in own_addresses for each in ranges):
+        # A node that holds the address uses it as its source too.
+        ranges |= {ipaddress.ip_network(address) for address in balanced}
+    return tuple(map(str, ipaddress.collapse_addresses(ranges)))  # type: ignore[type-var]

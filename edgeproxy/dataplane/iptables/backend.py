@@ -1,0 +1,134 @@
+"""Applies the iptables chains to the kernel."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from edgeproxy.cluster.records import Family
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.iptables import hooks, host_rules, tools, tree
+from edgeproxy.dataplane.iptables.chains import PREFIX
+from edgeproxy.dataplane.iptables.hooks import Hook, Table
+from edgeproxy.dataplane.iptables.host_rules import HOST_PREFIX
+from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+from edgeproxy.dataplane.nftables import events
+
+_NAT_HOOKS = [
+    Hook("PREROUTING", tree.SERVICES),
+    Hook("OUTPUT", tree.SERVICES),
+    Hook("POSTROUTING", tree.POSTROUTING),
+]
+_UDP_DOOR = re.compile(rf"(?:-d ([^/]+)/\d+ )?-p udp -m udp --dport (\d+) .*-j {PREFIX}F-")
+_CHANGING_TEXT = re.compile(r"^#.*|\[\d+:\d+\]$", re.MULTILINE)  # Dates and packet counters.
+_TRIAL_PREFIX = f"{PREFIX[:-1]}_"  # As long as PREFIX, since names are at their limit.
+
+
+class IptablesBackend:
+    drift_check_seconds = 5.0
+
+    def __init__(self, family: Family, flavour: str) -> None:
+        self._family = family
+        self._tools = tools.Tools(family, flavour)
+        self._tree: tree.Tree | None = None
+        self._host_tables: Mapping[str, Table] = {}
+        self._last_seen: object = None  # What the kernel looked like when it was last found right.
+
+    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
+        self._tree, fresh = None, tree.Tree(self._family, pod_cidrs)
+        fresh.apply((None, frontend) for frontend in frontends)
+        saved = tools.parse(self._tools.save())
+        self._replace(_service_tables(fresh), saved, host=False)
+        self._tree = fresh
+        rules = (
+            rule for name, chain in saved.get("nat", {}).items() if name.startswith(PREFIX) for rule in chain
+        )
+        return {
+            Door(self._family, found[1] or "", "udp", int(found[2]))
+            for found in map(_UDP_DOOR.match, rules)
+            if found
+        }
+
+    def update(self, changes: Sequence[Change]) -> None:
+        live, self._tree = self._tree, None
+        assert live is not None
+        if script := hooks.script("nat", *live.apply(changes)):
+            self._tools.restore(script)
+        self._tree = live
+
+    def write_host_rules(self, rules: HostRules) -> None:
+        self._host_tables, wanted = {}, host_rules.tables(self._family, rules)
+        self._replace(wanted, tools.parse(self._tools.save()), host=True)
+        self._host_tables = wanted
+
+    def try_out(self, frontends: Collection[Frontend]) -> None:
+        """`iptables-restore --test` stops short of the kernel, so this writes chains that nothing calls."""
+        trial = tree.Tree(self._family, ())
+        trial.apply((None, frontend) for frontend in frontends)
+        chains = trial.all_chains()
+        self._tools.restore(hooks.script("nat", chains).replace(PREFIX, _TRIAL_PREFIX))
+        self._tools.restore(hooks.script("nat", {}, chains).replace(PREFIX, _TRIAL_PREFIX))
+
+    def holds(self, frontends: Collection[Frontend]) -> bool:
+        if self._tree is None:
+            return False
+        chains = {
+            name: rules for frontend in frontends for name, rules in self._tree.chains_of(frontend).items()
+        }
+        try:
+            return _found({"nat": Table(chains, _NAT_HOOKS)}, tools.parse(self._tools.save()))
+        except BackendError:
+            return False
+
+    def drifted(self) -> bool:
+        """iptables has no change events, so this compares, and skips as much of that as it can."""
+        try:
+            saved = self._tools.save() if self._tools.legacy else ""
+            seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else events.generation()
+            if seen == self._last_seen:
+                return False
+            tables = tools.parse(saved or self._tools.save())
+        except (BackendError, OSError):
+            return False  # Another program may hold the lock. The next check will tell.
+        intact = _found(self._host_tables, tables) and (
+            not self._tree or _found(_service_tables(self._tree), tables)
+        )
+        self._last_seen = seen if intact else None
+        return not intact
+
+    def remove(self) -> list[str]:
+        self._tree, self._host_tables, saved = None, {}, {}
+        with suppress(BackendError):  # The kernel lacks this flavour, so it has no rules of it either.
+            saved = tools.parse(self._tools.save())
+        removed = []
+        for name, chains in saved.items():
+            if ours := [chain for chain in chains if chain.startswith((PREFIX, _TRIAL_PREFIX))]:
+                self._tools.restore(hooks.replace_script(name, Table({}, []), chains, ours))
+                removed.append(f"{len(ours)} chains of {self._tools.name}'s table {name}")
+        return removed
+
+    def _replace(self, wanted: Mapping[str, Table], saved: dict[str, tools.Chains], host: bool) -> None:
+        """Replace either the host's chains or the Services'."""
+        script = ""
+        for name in {**wanted, **saved}:
+            chains = saved.get(name, {})
+            owned = [
+                each for each in chains if each.startswith(PREFIX) and each.startswith(HOST_PREFIX) == host
+            ]
+            script += hooks.replace_script(name, wanted.get(name, Table({}, [])), chains, owned)
+        if script:
+            self._tools.restore(script)
+
+
+def _service_tables(chains: tree.Tree) -> dict[str, Table]:
+    # The filter table comes first, so that no packet is marked before the mark means anything.
+    return {"filter": host_rules.SERVICES_FILTER, "nat": Table(chains.all_chains(), _NAT_HOOKS)}
+
+
+def _found(wanted: Mapping[str, Table], saved: dict[str, tools.Chains]) -> bool:
+    return all(
+        all(hooks.is_hooked(hook, saved.get(name, {})) for hook in table.hooks)
+        and all(
+            hooks.same_rules(rules, saved.get(name, {}).get(chain)) for chain, rules in table.chains.items()
+        )
+        for name, table in wanted.items()
+    )

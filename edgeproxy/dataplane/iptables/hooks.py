@@ -1,0 +1,75 @@
+"""Where our chains hang in the built-in ones, and the scripts that put them there. No I/O."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from edgeproxy.dataplane.iptables.chains import PREFIX
+from edgeproxy.dataplane.iptables.tools import Chains
+
+# What a rule matches and where it leads. iptables-save words the rest in its own way, version by version.
+_ESSENCE = re.compile(r"(?:^| )(?:-[sdjgi]|--dport|--to-destination) (\S+)")
+_WHOLE_ADDRESS = re.compile(r"/(32|128)$")
+
+
+class Hook(NamedTuple):
+    built_in: str
+    chain: str
+    last: bool = False  # It only overrides the chain's policy, so the host's own rules come first.
+
+
+class Table(NamedTuple):
+    """Our share of one iptables table."""
+
+    chains: Chains
+    hooks: list[Hook]
+
+
+def same_rules(ours: list[str], saved: list[str] | None) -> bool:
+    def essence(rule: str) -> list[str]:
+        return [_WHOLE_ADDRESS.sub("", word) for word in _ESSENCE.findall(rule)]
+
+    return (
+        saved is not None
+        and len(ours) == len(saved)
+        and list(map(essence, ours)) == list(map(essence, saved))
+    )
+
+
+def is_hooked(hook: Hook, saved: Chains) -> bool:
+    """Being ahead of kube-proxy is enough. Network plugins insist on the very first place."""
+    for rule in saved.get(hook.built_in, ()):
+        if rule == f"-j {hook.chain}":
+            return True
+        if "-j KUBE-" in rule and "KUBE-ROUTER" not in rule and not hook.last:
+            return False
+    return False
+
+
+def script(
+    table: str, chains: Mapping[str, list[str]], deleted: Iterable[str] = (), hooking: Iterable[str] = ()
+) -> str:
+    """For `iptables-restore --noflush`, where declaring a chain empties it. One table is one transaction."""
+    deleted = list(deleted)
+    lines = [
+        *(f":{name} - [0:0]" for name in (*chains, *deleted)),
+        *(f"-A {name} {rule}" for name, rules in chains.items() for rule in rules),
+        *hooking,
+        *(f"-X {name}" for name in deleted),
+    ]
+    return f"*{table}\n" + "\n".join(lines) + "\nCOMMIT\n" if lines else ""
+
+
+def replace_script(name: str, wanted: Table, saved: Chains, owned: Iterable[str]) -> str:
+    """Make a table hold `wanted` in place of the `owned` chains that it has now."""
+    deleted = {chain for chain in owned if chain not in wanted.chains}
+    moved = [hook for hook in wanted.hooks if not is_hooked(hook, saved)]
+    hooking = [
+        f"-D {chain} {rule}"
+        for chain, rules in saved.items()
+        if not chain.startswith(PREFIX)
+        for rule in rules
+        if (to := rule.rpartition(" ")[2]) in deleted or any((chain, to) == hook[:2] for hook in moved)
+    ]
+    hooking += [f"{'-A' if hook.last else '-I'} {hook.built_in} -j {hook.chain}" for hook in moved]
+    return script(name, wanted.chains, sorted(deleted), hooking)

@@ -1,0 +1,64 @@
+"""iptables-save and iptables-restore."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import TypeAlias
+
+from edgeproxy.cluster.records import Family
+from edgeproxy.dataplane.backend import BackendError
+
+_TIMEOUT_SECONDS = 120
+_LOCK_WAIT_SECONDS = 5
+
+Chains: TypeAlias = dict[str, list[str]]  # Each chain's rules, without "-A NAME ".
+
+
+class Tools:
+    def __init__(self, family: Family, flavour: str) -> None:
+        self.name = f"{'ip6' if family == 6 else 'ip'}tables-{flavour}"
+        self.legacy = flavour == "legacy"
+        self._loaded_tables = Path("/proc/net", "ip6_tables_names" if family == 6 else "ip_tables_names")
+        path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+        save, restore = (shutil.which(f"{self.name}-{verb}", path=path) for verb in ("save", "restore"))
+        if not (save and restore):
+            raise BackendError(f"{self.name}-restore is missing: install the package iptables")
+        self._save, self._restore = save, restore
+
+    def save(self) -> str:
+        """All tables at once: naming a legacy table would load it."""
+        return "" if self.legacy and not self._loaded_tables.exists() else self._run([self._save], "")
+
+    def restore(self, script: str) -> None:
+        self._run([self._restore, "--noflush", "--wait", str(_LOCK_WAIT_SECONDS)], script)
+
+    def _run(self, command: list[str], stdin: str) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                input=stdin,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIMEOUT_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise BackendError(f"{command[0]}: {error}") from error
+        if done.returncode:
+            raise BackendError(" ".join(done.stderr.split())[:400] or f"{command[0]} failed")
+        return done.stdout
+
+
+def parse(saved: str) -> dict[str, Chains]:
+    tables: dict[str, Chains] = {}
+    chains: Chains = {}
+    for line in saved.splitlines():
+        if line.startswith("-A "):
+            name, _, rule = line[3:].partition(" ")
+            chains.setdefault(name, []).append(rule)
+        elif line.startswith(":"):
+            chains[line[1:].partition(" ")[0]] = []
+        elif line.startswith("*"):
+            chains = tables.setdefault(line[1:], {})
+    return tables

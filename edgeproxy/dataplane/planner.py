@@ -1,0 +1,100 @@
+"""Follows the view, and works out which frontends have changed."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from msgspec import structs
+
+from edgeproxy.cluster.records import FAMILIES, EndpointSlice, Family, Key, Record
+from edgeproxy.dataplane.doors import Doors
+from edgeproxy.dataplane.frontends import frontends_for, setting_of
+from edgeproxy.dataplane.health_checks import Check, check_for
+from edgeproxy.dataplane.model import Door, Frontend
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.problems import ObjectRef
+from edgeproxy.scope.choice import ScopedService
+
+
+class Planner:
+    def __init__(self, context: Context, on_change: Callable[[], None]) -> None:
+        self.doors = Doors()
+        self.checks: dict[Key, Check] = {}
+        self.setting = setting_of(context)
+        self.hops: Mapping[str, int] = {}
+        self.hop_peers: tuple[str, ...] | None = None
+        self.gateways: Mapping[Key, tuple[str, ...]] = {}
+        self.dirty: set[Key] = set(context.view.services)
+        self._context = context
+        self._changed: set[Door] = set()
+        self._started_at = time.time()
+        self._triggers: dict[Key, float] = {}  # When each Service's endpoints changed in the cloud.
+        context.view.observers.append(self._service_changed)
+        context.view.on_settled.append(on_change)
+        context.store.observers.append(self._note_trigger)
+
+    def follow_setting(self) -> None:
+        """Mark the Services that a change of this node, or of its hops and gateways, touches."""
+        old, new = self.setting, setting_of(self._context)
+        unrouted = self._context.config.proxy.pod_network == "unrouted"
+        node_addresses = frozenset(self.hop_peers or ()) if unrouted else frozenset()
+        vantage = structs.replace(
+            new.vantage, hops=old.vantage.hops, unrouted=unrouted, node_addresses=node_addresses
+        )
+        if structs.replace(new, vantage=vantage, gateways=old.gateways) != old:
+            self.dirty.update(self._context.view.services)
+        for node, _ in old.vantage.hops.items() ^ self.hops.items():
+            self.dirty |= self._context.store.services_on_node(node)
+        self.dirty.update(key for key, _ in old.gateways.items() ^ self.gateways.items())
+        self.setting = structs.replace(
+            new, vantage=structs.replace(vantage, hops=self.hops), gateways=self.gateways
+        )
+
+    def plan(self, limit: int) -> None:
+        """Work through up to `limit` dirty Services."""
+        for _ in range(min(limit, len(self.dirty))):
+            key = self.dirty.pop()
+            scoped = self._context.view.services.get(key)
+            frontends = frontends_for(scoped, self.setting) if scoped else ()
+            doors, rivals = self.doors.claim(key, frontends)
+            self._changed |= doors
+            for contender in (key, *rivals) if rivals else ():
+                self._report_conflict(contender)
+            if doors and not rivals:
+                self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
+            self.checks.pop(key, None)
+            serves_others = frontends and not self.setting.node_local_only
+            if scoped and serves_others and (check := check_for(scoped, self.setting.vantage.node)):
+                self.checks[key] = check
+        if not self.dirty:
+            self.dirty = set()  # A set never shrinks.
+
+    def take_changes(self) -> dict[Family, dict[Door, Frontend | None]]:
+        changes: dict[Family, dict[Door, Frontend | None]] = {family: {} for family in FAMILIES}
+        for door in self._changed:
+            changes[door.family][door] = self.doors.holders.get(door)
+        self._changed = set()
+        return changes
+
+    def take_trigger_times(self) -> list[float]:
+        times, self._triggers = list(self._triggers.values()), {}
+        return times
+
+    def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
+        if scoped := new or old:
+            self.dirty.add(scoped.service.key)
+
+    def _note_trigger(self, old: Record | None, new: Record | None) -> None:
+        fresh = isinstance(new, EndpointSlice) and new.changed_at > self._started_at
+        if fresh and isinstance(new, EndpointSlice) and new.changed_at != getattr(old, "changed_at", 0):
+            self._triggers.setdefault(new.service_key, new.changed_at)
+
+    def _report_conflict(self, key: Key) -> None:
+        service = self._context.store.services.get(key)
+        lost = [
+            f"{holder.door} belongs to Service {'/'.join(holder.service)}"
+            for holder in self.doors.lost_by(key)
+        ]
+        message = f"{lost[0]}, whose claim comes first; choose another address or port" if lost else None
+        self._context.problems.set(
+            "AddressConflict", ObjectRef("Service", *key, service.uid if service else ""), message
+        )

@@ -1,0 +1,251 @@
+"""The one loop that writes to the kernel."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+
+from edgeproxy.cluster.records import Family, Key, family_of
+from edgeproxy.dataplane import backends, dns_link
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.health_checks import HealthChecks
+from edgeproxy.dataplane.model import Door, Frontend, HostRules
+from edgeproxy.dataplane.planner import Planner
+from edgeproxy.dataplane.sweeper import Sweeper
+from edgeproxy.dataplane.writer import Writer
+from edgeproxy.host import sysctls
+from edgeproxy.host.monitor import HostMonitor
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.histogram import Histogram
+from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+
+UNHEALTHY_AFTER_SECONDS = 60  # As kube-proxy: how long a change may wait for the kernel.
+_RETRY_SECONDS = 1
+_PLAN_BATCH = 50  # Services between turns of the loop: a few milliseconds, so that DNS stays prompt.
+
+log = logging.getLogger(__name__)
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.syncs = 0  # Rounds that wrote to the kernel.
+        self.failures = 0
+        self.drift_repairs = 0
+        self.last_sync = 0.0  # Unix time at which the kernel was last known to be right.
+        self.sync_seconds = Histogram()
+        self.programming_seconds = Histogram()  # From the change of a pod to the kernel.
+
+
+class Dataplane:
+    def __init__(self, context: Context, host: HostMonitor) -> None:
+        self.stats = Stats()
+        self.backend_name = ""
+        self.programmed = False  # Whether the kernel has had the cluster's state since `run` began.
+        self._context, self._host = context, host
+        self._wakeup = Wakeup()
+        self._planner = Planner(context, self._wakeup)
+        self._sweeper = Sweeper(self._planner.doors, host, context.problems)
+        self._health_checks = HealthChecks(context, lambda: self.healthy)
+        self._writers: dict[Family, Writer] = {}
+        self._in_use: set[Family] = set()
+        self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
+        self._waiting_since: float | None = None
+        self._skipped: set[Key] = set()
+        # Without its hops, an unrouted node would drop every other node's endpoints for a moment.
+        self._knows_hops = context.config.proxy.pod_network == "routed"
+        host.observers.append(self._wakeup)
+
+    @property
+    def healthy(self) -> bool:
+        return self.stuck_seconds() < UNHEALTHY_AFTER_SECONDS
+
+    @property
+    def frontend_count(self) -> int:
+        return len(self._planner.doors.holders)
+
+    @property
+    def flows_deleted(self) -> int:
+        return self._sweeper.deleted
+
+    def stuck_seconds(self) -> float:
+        """How long the oldest change has waited for the kernel."""
+        return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+
+    def frontends_of(self, service: Key) -> list[Frontend]:
+        return self._planner.doors.held_by(service)
+
+    def set_hops(self, hops: Mapping[str, int], peers: tuple[str, ...] | None) -> None:
+        self._planner.hops, self._planner.hop_peers, self._knows_hops = dict(hops), peers, True
+        self._wakeup()
+
+    def set_gateways(self, gateways: Mapping[Key, tuple[str, ...]]) -> None:
+        self._planner.gateways = {key: tuple(addresses) for key, addresses in gateways.items()}
+        self._wakeup()
+
+    async def kernel_agrees(self, service: Key) -> bool:
+        async with self._kernel:
+            for family, writer in self._writers.items():
+                frontends = [each for each in self.frontends_of(service) if each.door.family == family]
+                if frontends and not (writer.trusted and await in_thread(writer.backend.holds, frontends)):
+                    return False
+        return self.programmed
+
+    async def open(self) -> None:
+        """Choose the back end, or raise FatalError. It changes no rule."""
+        if not self._writers:
+            self.backend_name, chosen = await in_thread(backends.choose, self._context.config.proxy.backend)
+            self._writers = {family: Writer(backend) for family, backend in chosen.items()}
+
+    async def run(self) -> None:
+        await self.open()
+        self._in_use = set(self._writers)  # Another agent may have written anything meanwhile.
+        for writer in self._writers.values():
+            writer.distrust()
+        try:
+            await run_together(
+                {
+                    "rules": self._keep_rules(),
+                    "drift": self._watch_for_drift(),
+                    "conntrack": self._sweeper.run(),
+                    "health-checks": self._health_checks.run(),
+                }
+            )
+        finally:
+            self.programmed, self._waiting_since = False, None
+
+    async def _keep_rules(self) -> None:
+        while True:
+            self._waiting_since = self._waiting_since or time.monotonic()
+            async with self._kernel:
+                succeeded = await self._sync()
+            await self._wakeup.wait(None if succeeded else _RETRY_SECONDS)
+
+    async def _watch_for_drift(self) -> None:
+        while True:
+            await asyncio.sleep(self._writers[4].backend.drift_check_seconds)
+            async with self._kernel:
+                for family in self._in_use:
+                    if await in_thread(self._writers[family].backend.drifted):
+                        log.warning("someone else changed our IPv%d rules; restoring them", family)
+                        self.stats.drift_repairs += 1
+                        self._writers[family].distrust()
+                        self._wakeup()
+            if self.programmed and self._waiting_since is None:
+                self.stats.last_sync = time.time()
+
+    async def _sync(self) -> bool:
+        began, planner, config = time.monotonic(), self._planner, self._context.config
+        has_state = self._context.view.complete and self._knows_hops
+        planner.follow_setting()
+        while has_state and config.proxy.enabled and planner.dirty:
+            planner.plan(_PLAN_BATCH)
+            if planner.dirty:
+                await asyncio.sleep(0)
+        triggers = planner.take_trigger_times() if self._context.view.settled else []
+        checks, rules = dict(planner.checks), self._host_rules()
+        failed: set[Family] = set()
+        wrote = False
+        for family, changes in planner.take_changes().items():
+            try:
+                if changes or self._needs_attention(family, rules):
+                    wrote |= await in_thread(self._write, family, changes, rules, has_state)
+                self._context.problems.clear("RulesFailed", f"IPv{family} rules")
+            except BackendError as error:
+                failed.add(family)
+                self.stats.failures += 1
+                self._context.problems.report(
+                    "RulesFailed", f"IPv{family} rules", f"{self.backend_name}: {error}"
+                )
+            self._sweeper.check(self._writers[family].unswept)
+            self._writers[family].unswept = set()
+        self._report_skipped()
+        has_addresses = rules is None or await self._hold_dns_addresses(rules.dns_addresses)
+        if wrote:
+            self.stats.syncs += 1
+            self.stats.sync_seconds.observe(time.monotonic() - began)
+        # A host without IPv6 is still of use, so only a failure of every family in use counts against it.
+        if not failed or self._in_use - failed:
+            self._waiting_since = None
+            if has_state:
+                self.stats.last_sync = time.time()
+                for trigger in triggers:
+                    self.stats.programming_seconds.observe(max(0.0, self.stats.last_sync - trigger))
+                self._health_checks.publish(checks)
+                if not self.programmed and rules is not None:
+                    await self._finish_first_sync()
+        return not failed and has_addresses
+
+    def _needs_attention(self, family: Family, rules: HostRules | None) -> bool:
+        return family in self._in_use or (rules is not None and _uses(rules, family))
+
+    def _write(
+        self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
+    ) -> bool:
+        writer = self._writers[family]
+        writer.want(changes)
+        if not (family == 4 or writer.has_frontends or (rules and _uses(rules, family))):
+            if has_state and rules and family in self._in_use:
+                writer.retire()
+                self._in_use.remove(family)
+            return False
+        self._in_use.add(family)
+        wrote = False
+        if has_state and self._context.config.proxy.enabled:
+            wrote = writer.write_frontends(
+                [cidr for cidr in self._planner.setting.pod_cidrs if family_of(cidr) == family]
+            )
+        if rules:
+            writer.write_host_rules(rules)
+        return wrote
+
+    def _host_rules(self) -> HostRules | None:
+        """None until the links are known: without them, the DNS address would be open to the LAN."""
+        if not self._host.known:
+            return None
+        setting, facts = self._planner.setting, self._host.facts
+        addresses = setting.dns_addresses
+        if not self._context.view.complete:
+            # A predecessor's takeover stays until the cluster says otherwise.
+            addresses = tuple(dict.fromkeys(addresses + dns_link.held_addresses(facts)))
+        return HostRules(
+            dns_addresses=addresses,
+            dns_untracked=not self._context.config.dns.conntrack,
+            outside_links=facts.outside_links(setting.own_addresses) if addresses else (),
+            health_check_ports=tuple(sorted({check.port for check in self._planner.checks.values()})),
+            hop_peers=self._planner.hop_peers,
+        )
+
+    async def _hold_dns_addresses(self, addresses: tuple[str, ...]) -> bool:
+        failure = None
+        if dns_link.differs(addresses, self._host.facts):
+            try:
+                await in_thread(dns_link.hold, addresses, self._host.facts)
+            except OSError as error:
+                failure = f"cannot put {', '.join(addresses)} on this node: {error.strerror}"
+        self._context.problems.set("AddressFailed", "DNS addresses", failure)
+        return failure is None
+
+    async def _finish_first_sync(self) -> None:
+        """Only now that ours are in place may another back end's rules go."""
+        try:
+            for removed in await in_thread(backends.remove_rules, self.backend_name):
+                log.info("removed %s, left by another back end", removed)
+        except BackendError as error:
+            log.warning("cannot remove the rules of another back end: %s", error)
+        if self._context.config.proxy.enabled:
+            sysctls.tune_conntrack()
+        self.programmed = True
+        log.info("programmed %d frontends", self.frontend_count)
+
+    def _report_skipped(self) -> None:
+        skipped = {key: why for writer in self._writers.values() for key, why in writer.skipped.items()}
+        for key in self._skipped | skipped.keys():
+            message = f"the kernel refuses its rules: {skipped[key]}" if key in skipped else None
+            self._context.problems.set("ServiceSkipped", f"Service {'/'.join(key)}", message)
+        self._skipped = set(skipped)
+
+
+def _uses(rules: HostRules, family: Family) -> bool:
+    """Hops run over IPv4 wherever the nodes have it."""
+    peer_families = set(map(family_of, rules.hop_peers or ()))
+    return family in map(family_of, rules.dns_addresses) or peer_families == {family}

@@ -1,0 +1,50 @@
+"""Clears stale flows after the rules have changed, off the path of rule updates."""
+
+import asyncio
+from collections.abc import Iterable
+
+from edgeproxy.dataplane.doors import Doors
+from edgeproxy.dataplane.model import Door
+from edgeproxy.dataplane.stale_flows import Sweep
+from edgeproxy.host.monitor import HostMonitor
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.tasks import Wakeup, in_thread
+
+_PAUSE_SECONDS = 0.2  # Between sweeps, so that a run of changes shares one.
+_RETRY_SECONDS = 2
+
+
+class Sweeper:
+    def __init__(self, doors: Doors, host: HostMonitor, problems: Problems) -> None:
+        self.deleted = 0
+        self._doors, self._host, self._problems = doors, host, problems
+        self._pending: set[Door] = set()
+        self._wakeup = Wakeup()
+
+    def check(self, doors: Iterable[Door]) -> None:
+        """Call it only once the kernel has the new rules, or the next packet makes the same flow again."""
+        self._pending.update(doors)
+        if self._pending:
+            self._wakeup()
+
+    async def run(self) -> None:
+        while True:
+            await self._wakeup.wait()
+            doors, self._pending = self._pending, set()
+            sweep = Sweep({door: self._doors.holders.get(door) for door in doors}, self._host.facts.addresses)
+            try:
+                self.deleted += await in_thread(_delete_stale, sweep)
+            except OSError as error:
+                self._problems.report("ConntrackFailed", "conntrack", f"cannot clear stale flows: {error}")
+                self.check(doors)
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self._problems.clear("ConntrackFailed", "conntrack")
+                await asyncio.sleep(_PAUSE_SECONDS)
+            del doors, sweep
+
+
+def _delete_stale(sweep: Sweep) -> int:
+    from edgeproxy.dataplane import conntrack  # Keeps pyroute2's import off the way to the first rules.
+
+    return conntrack.delete_stale(sweep)

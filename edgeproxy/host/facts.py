@@ -1,0 +1,53 @@
+"""This machine's links, and which of them lead to its own pods. No I/O."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+# What network plugins put between a pod and its node.
+_POD_LINK_KINDS = ("veth", "netkit")
+
+
+class Link(Struct, frozen=True):
+    name: str
+    index: int
+    kind: str = ""  # "" for a physical link.
+    mtu: int = 1500
+    up: bool = True
+    master: int = 0  # The index of its bridge.
+    addresses: tuple[str, ...] = ()
+    prefixes: tuple[str, ...] = ()  # The same, as "address/length".
+    has_default_route: bool = False
+
+
+class HostFacts(Struct, frozen=True):
+    links: tuple[Link, ...] = ()
+
+    @property
+    def addresses(self) -> frozenset[str]:
+        return frozenset(address for link in self.links for address in link.addresses)
+
+    def link(self, name: str) -> Link | None:
+        return next((link for link in self.links if link.name == name), None)
+
+    def outside_links(self, node_addresses: Iterable[str]) -> tuple[str, ...]:
+        """The links on which other machines can reach this one: all but loopback and those to its pods."""
+        own = set(node_addresses)
+
+        def leads_outside(link: Link) -> bool:
+            if link.has_default_route or not own.isdisjoint(link.addresses):
+                return True
+            if link.kind in ("bridge", "openvswitch"):
+                ports = (port for port in self.links if port.master == link.index)
+                return any(port.kind not in _POD_LINK_KINDS for port in ports)
+            return link.name != "lo" and link.kind not in _POD_LINK_KINDS
+
+        return tuple(sorted(_as_pattern(link.name) for link in self.links if leads_outside(link)))
+
+
+def _as_pattern(name: str) -> str:
+    """A name that is safe in a rule. One with odd characters is cut there, and ends in the wildcard `*`."""
+    safe = re.match(r"[A-Za-z0-9_.@-]*", name)
+    assert safe
+    return name if safe[0] == name else f"{safe[0]}*"
