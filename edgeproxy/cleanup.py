@@ -1,0 +1,37 @@
+"""Undoes the agent."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from edgeproxy.dataplane import backends
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.host import capabilities, links
+from edgeproxy.runtime.errors import FatalError
+from edgeproxy.runtime.state_lock import StateLock
+
+# The folder may be shared with something else, so only the agent's own files go.
+_OWN_FILES = ("cache*", "admin.sock", "handover.sock")
+
+
+def remove_all(state_dir: Path) -> Iterator[str]:
+    """Say what is removed, as it goes."""
+    capabilities.require("NET_ADMIN")
+    lock = StateLock(state_dir)
+    try:
+        with suppress(FileNotFoundError):
+            if not lock.try_acquire():
+                raise FatalError(
+                    f"an agent is running on {state_dir}, and would put it all back: stop it first"
+                )
+        yield from backends.remove_rules()
+        if links.delete_link(DNS_LINK):
+            yield f"link {DNS_LINK}"
+        for path in sorted(path for pattern in _OWN_FILES for path in state_dir.glob(pattern)):
+            path.unlink()
+            yield str(path)
+    except (BackendError, OSError) as error:
+        raise FatalError(f"cleanup is incomplete: {error}") from error
+    finally:
+        lock.release()

@@ -1,0 +1,24 @@
+"""Interpreter and allocator settings for a small, long-lived process that must answer promptly."""
+
+import ctypes
+import gc
+import sys
+
+_M_ARENA_MAX = -8  # malloc.h
+_libc = ctypes.CDLL(None)
+
+
+def tune_process() -> None:
+    # A query needs the interpreter several times, and by default would wait 5 ms each time for a thread.
+    sys.setswitchinterval(0.001)
+    # Few of our objects form cycles, and the default collects after every 700 allocations.
+    gc.set_threshold(20_000, 20, 100)
+    if hasattr(_libc, "mallopt"):  # glibc only. With an arena for each thread, freed memory is not shared.
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def settle_memory() -> None:
+    """After start-up: hand back what it used, and spare the collector what stays for good."""
+    gc.freeze()
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
