@@ -1,0 +1,79 @@
+# Every target installs what it needs: Debian packages, a virtual environment, and Kubernetes' programs.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# Lab tests mostly wait for other processes, so there are more workers than cores.
+WORKERS ?= 4
+SECONDS ?= 60
+
+DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
+TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
+	openssl prometheus systemd
+IMAGE_PACKAGES := buildah mmdebstrap podman runc
+PERF_PACKAGES := dnsperf iperf3
+
+.PHONY: demo test lint format test-image fuzz soak perf perf-quick lock clean test-setup
+
+demo: .venv/agent
+	@.ci/install-packages $(DEMO_PACKAGES)
+	@$(BIN)/edgeproxy demo $(ARGS)
+
+test: lint test-setup
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup tests/quick tests/lab tests/fuzz $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/development
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test-image: test-setup
+	@.ci/install-packages $(IMAGE_PACKAGES)
+	tests/image/build.sh
+	$(BIN)/pytest -q tests/image
+
+fuzz: .venv/development
+	$(BIN)/python tests/fuzz/run.py --seconds $(SECONDS)
+
+soak: test-setup
+	SOAK_SECONDS=$(SECONDS) SOAK_SEED=$(SEED) $(BIN)/pytest -q -s --timeout 0 tests/lab/soak
+soak: SECONDS = 600
+soak: SEED ?= $(shell date +%s)
+
+perf perf-quick: test-setup
+	@.ci/install-packages $(PERF_PACKAGES)
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m perf $(if $(filter perf-quick,$@),--quick) $(ARGS)
+
+lock: .venv/development
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --extra dev --no-annotate --no-header --python-version 3.11 \
+		pyproject.toml -o requirements-dev.txt
+
+clean:
+	rm -rf .venv .tools build dist
+
+test-setup: .venv/development .tools/installed
+	@.ci/install-packages $(TEST_PACKAGES)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "edgeproxy needs Python 3.11: set PYTHON=")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/install-packages python3-venv
+	$(PYTHON) -m venv .venv
+
+.venv/agent: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	@echo "Installing edgeproxy and its libraries into .venv"
+	@$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	@touch $@
+
+.venv/development: .venv/agent
+	@echo "Installing the development tools of requirements-dev.txt into .venv"
+	@$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	@touch $@
+
+.tools/installed: tests/install_tools.py | .venv/development
+	@$(BIN)/python $< $(CURDIR)/.tools
+	@touch $@
