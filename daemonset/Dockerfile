@@ -13,7 +13,8 @@ RUN printf 'path-exclude=%s/*\n' /usr/share/doc /usr/share/man /usr/share/locale
     && rm -rf /var/lib/apt/lists/* /var/cache/apt /var/cache/debconf/*-old /var/log/*
 
 FROM runtime AS build
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends binutils python3-venv
 RUN python3 -m venv /opt/pip && python3 -m venv --without-pip /opt/edgeproxy
 WORKDIR /source
 # The libraries come first, in a layer that a change to the code leaves alone.
@@ -25,7 +26,7 @@ RUN --mount=type=secret,id=ca \
     && /opt/pip/bin/pip install --no-cache-dir hatchling \
     && /opt/pip/bin/pip --python /opt/edgeproxy/bin/python install --no-cache-dir \
         --constraint requirements-dev.txt --requirement libraries.txt \
-    && rm -rf /opt/edgeproxy/lib/*/site-packages/kubernetes_asyncio/test \
+    && strip --strip-unneeded $(find /opt/edgeproxy -name "*.so") \
     && find /opt/edgeproxy \( -name '*.c' -o -name '*.pyx' -o -name '*.pxd' \) -delete
 COPY README.md ./
 COPY edgeproxy edgeproxy

@@ -79,7 +79,8 @@ kubeedge:
 # In place of the agents, run `edgeproxy cleanup` on each node. It is the first step of uninstalling.
 cleanup: false
 
-# The optional controller for NodeGroups, EdgeApplications and gateway addresses.
+# The optional controller for NodeGroups, EdgeApplications and gateway addresses. It needs the CRDs
+# of daemonset/crds, or KubeEdge's own.
 hub:
   enabled: false
   replicas: 2

@@ -8,7 +8,7 @@ base=localhost/edgeproxy-base:bookworm
 if ! podman image exists "$base"; then
     archive=$(mktemp --suffix=.tar)
     trap 'rm -f "$archive"' EXIT
-    mmdebstrap --quiet --variant=apt \
+    mmdebstrap --quiet --variant=apt --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
         --dpkgopt='path-exclude=/usr/share/locale/*' bookworm "$archive"
     podman import --quiet "$archive" "$base"

@@ -1,0 +1,1 @@
+"""What operators see: health, metrics, Events, and the reports behind the commands."""

@@ -1,0 +1,84 @@
+"""What the doctor goes by."""
+
+from msgspec import Struct
+
+from edgeproxy.cluster.records import Key, family_of
+from edgeproxy.runtime.config import Config
+from edgeproxy.runtime.problems import Problem
+from edgeproxy.scope.view import View
+
+MAX_REPEATS = 3  # Enough to show the pattern.
+
+
+class NftChain(Struct, frozen=True):
+    family: str
+    table: str
+    name: str
+    drops_forwarded: bool = False  # By its policy.
+    rules: str = ""  # Read only for a chain that drops.
+
+
+class Firewall(Struct, frozen=True):
+    nft_chains: tuple[NftChain, ...] = ()
+    iptables: dict[str, str] = {}  # A program, such as iptables-legacy, and what its -save prints.
+
+
+class HostEvidence(Struct, frozen=True):
+    sysctls: dict[str, int] = {}  # One that the kernel lacks is absent.
+    links: tuple[str, ...] = ()
+    pod_bridges: tuple[str, ...] = ()
+    firewall: Firewall | None = None  # None: it could not be read.
+    taken_ports: tuple[tuple[str, str], ...] = ()  # (the flag that moves it, what could not be bound)
+
+
+class ProcessEvidence(Struct, frozen=True):
+    """Of the agent, or else of the doctor in its place."""
+
+    missing_capabilities: tuple[str, ...] = ()
+    state_dir_writable: bool = True
+    nameservers: tuple[str, ...] = ()  # Of its --resolv-conf.
+
+
+class ClusterEvidence(Struct, frozen=True):
+    node_found: bool
+    group: str
+    has_ipv6_pods: bool
+    dns_addresses: tuple[str, ...]
+    repeated: dict[str, tuple[str, ...]]  # A pod address, and the nodes that have it.
+
+
+class AgentEvidence(Struct, frozen=True):
+    """What a running agent tells the doctor, or what one would find if it were started."""
+
+    running: bool
+    config: Config
+    process: ProcessEvidence = ProcessEvidence()
+    cluster: ClusterEvidence | None = None  # None: there is no cluster state.
+    problems: tuple[Problem, ...] = ()
+
+
+class AddressCensus:
+    """Finds pod addresses that are ready on two nodes at once. Fed piecemeal, since clusters are large."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._first_node: dict[str, str] = {}
+        self._repeated: dict[str, tuple[str, ...]] = {}
+
+    def count(self, service: Key) -> None:
+        for owner in self._view.store.slices_of(service):
+            for endpoint in owner.endpoints:
+                if endpoint.node and endpoint.ready and not endpoint.terminating:
+                    first = self._first_node.setdefault(endpoint.address, endpoint.node)
+                    if first != endpoint.node and len(self._repeated) < MAX_REPEATS:
+                        self._repeated[endpoint.address] = tuple(sorted((first, endpoint.node)))
+
+    def evidence(self, dns_addresses: tuple[str, ...]) -> ClusterEvidence:
+        node = self._view.store.own_node
+        return ClusterEvidence(
+            node_found=node is not None,
+            group=self._view.here.group,
+            has_ipv6_pods=node is not None and 6 in map(family_of, node.pod_cidrs),
+            dns_addresses=dns_addresses,
+            repeated=self._repeated,
+        )

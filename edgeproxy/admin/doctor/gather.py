@@ -1,0 +1,118 @@
+"""Looks at the host, and changes nothing."""
+
+import errno
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from edgeproxy.admin.doctor.evidence import Firewall, HostEvidence, NftChain, ProcessEvidence
+from edgeproxy.dns.resolv_conf import name_servers
+from edgeproxy.host import capabilities
+from edgeproxy.runtime.config import Config
+from edgeproxy.runtime.sockets import Sockets
+from edgeproxy.scope.dns_addresses import DNS_PORT
+
+_SYSCTLS = (
+    "net.ipv4.ip_forward",
+    "net.ipv6.conf.all.forwarding",
+    "net.bridge.bridge-nf-call-iptables",
+    "net.bridge.bridge-nf-call-ip6tables",
+    "net.netfilter.nf_conntrack_count",
+    "net.netfilter.nf_conntrack_max",
+)
+_COMMAND_SECONDS = 60  # A dump of kube-proxy's rules for a large cluster is slow.
+
+
+def look_at_process(config: Config) -> ProcessEvidence:
+    nearest = next(filter(os.path.exists, (config.state_dir, *config.state_dir.parents)))
+    return ProcessEvidence(
+        missing_capabilities=tuple(capabilities.missing("NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW")),
+        state_dir_writable=os.access(nearest, os.W_OK),
+        nameservers=tuple(address for address, _ in name_servers(_read(config.dns.resolv_conf).encode())),
+    )
+
+
+def look_at_host(config: Config, try_ports: bool) -> HostEvidence:
+    """A running agent holds its ports, and says itself which it could not get."""
+    values = {key: _read(Path("/proc/sys", key.replace(".", "/"))) for key in _SYSCTLS}
+    links = json.loads(_output("ip", "-json", "-details", "link") or "[]")
+    kinds = {link["ifname"]: link.get("linkinfo", {}).get("info_kind") for link in links}
+    masters = {link.get("master") for link in links if kinds[link["ifname"]] == "veth"}
+    return HostEvidence(
+        sysctls={key: int(value) for key, value in values.items() if value},
+        links=tuple(name for _, name in socket.if_nameindex()),
+        pod_bridges=tuple(name for name, kind in kinds.items() if kind == "bridge" and name in masters),
+        firewall=_firewall(),
+        taken_ports=_taken_ports(config) if try_ports else (),
+    )
+
+
+def _firewall() -> Firewall | None:
+    programs = ["iptables-nft", "ip6tables-nft"]
+    # Asking for a legacy table would load its modules, which other programs take as a sign to use it.
+    programs += [f"{ip}tables-legacy" for ip in ("ip", "ip6") if _read(Path(f"/proc/net/{ip}_tables_names"))]
+    dumps = {name: dump for name in programs if (dump := _output(f"{name}-save")) is not None}
+    listing = _output("nft", "--json", "list", "chains")
+    if listing is None and not dumps:
+        return None
+    chains = []
+    for item in json.loads(listing)["nftables"] if listing else ():
+        if chain := item.get("chain"):
+            name = chain["family"], chain["table"], chain["name"]
+            drops = chain.get("hook") == "forward" and chain.get("policy") == "drop"
+            chains.append(NftChain(*name, drops, _rules_of(*name) if drops else ""))
+    return Firewall(tuple(chains), dumps)
+
+
+def _rules_of(family: str, table: str, name: str) -> str:
+    command = {"nftables": [{"list": {"chain": {"family": family, "table": table, "name": name}}}]}
+    return _output("nft", "--json", "--file", "-", stdin=json.dumps(command)) or ""
+
+
+def _taken_ports(config: Config) -> tuple[tuple[str, str], ...]:
+    wanted = [
+        ("--health-address", socket.SOCK_STREAM, *config.health_address),
+        ("--metrics-address", socket.SOCK_STREAM, *config.metrics_address),
+    ]
+    for address in config.dns.addresses if config.dns.enabled else ():
+        wanted += [
+            ("--dns-address", kind, address, DNS_PORT) for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM)
+        ]
+    taken, sockets = [], Sockets()
+    for flag, kind, address, port in wanted:
+        try:
+            sockets.listen(kind, address, port).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                taken.append(
+                    (flag, f"{'UDP' if kind == socket.SOCK_DGRAM else 'TCP'} port {port} of {address}")
+                )
+        sockets.close()
+    return tuple(taken)
+
+
+def _output(program: str, *arguments: str, stdin: str = "") -> str | None:
+    """None if the program is missing or fails."""
+    if path := shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"):
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.run(
+                [path, *arguments],
+                input=stdin,
+                capture_output=True,
+                errors="replace",
+                check=True,
+                timeout=_COMMAND_SECONDS,
+            ).stdout
+    return None
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(errors="replace") as file:
+            return file.read(1 << 16).strip()
+    except OSError:
+        return ""

@@ -1,0 +1,37 @@
+"""/healthz and /livez as kube-proxy has them, and /readyz. Losing the API server fails none of them."""
+
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from edgeproxy.runtime.http import Response
+
+NOT_FOUND = Response(404, b"not found\n", "text/plain")
+
+
+class Health(Struct, frozen=True):
+    healthy: bool  # No change has waited long for the kernel.
+    node_eligible: bool  # Load balancers should send to this Node.
+    last_updated: float  # Unix time.
+    waiting_for: tuple[str, ...]  # What keeps it from being ready.
+
+
+def respond(path: str, health: Health, now: float) -> Response:
+    body: dict[str, object] = {
+        "lastUpdated": datetime.fromtimestamp(health.last_updated or now, UTC),
+        "currentTime": datetime.fromtimestamp(now, UTC),
+        "healthy": health.healthy,
+    }
+    match path:
+        case "/livez":
+            passes = health.healthy
+        case "/healthz":
+            passes = health.healthy and health.node_eligible
+            body |= {"healthy": passes, "nodeEligible": health.node_eligible}
+        case "/readyz":
+            passes = not health.waiting_for
+            body = {"ready": passes, "waitingFor": health.waiting_for}
+        case _:
+            return NOT_FOUND
+    return Response(200 if passes else 503, msgspec.json.encode(body))

@@ -1,0 +1,141 @@
+"""The metrics, read from the parts' plain counters at each scrape. It is imported at the first one."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import get_args
+
+from msgspec import Struct
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from edgeproxy.admin.reports import State, Status
+from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dns.stats import DnsStats
+from edgeproxy.runtime.histogram import BOUNDS, Histogram
+from edgeproxy.site.status import Health, Path, SiteStatus
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_Values = Mapping[tuple[str, ...], float]
+
+
+class Snapshot(Struct):
+    status: Status
+    degraded: list[tuple[str, State]]
+    dataplane: Dataplane
+    dns: DnsStats | None
+
+
+class _Collector(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._snapshot
+        yield from _agent(snapshot.status, snapshot.degraded)
+        yield from _rules(snapshot.dataplane)
+        yield from _dns(snapshot.dns) if snapshot.dns else ()
+        yield from _site(snapshot.status.site) if snapshot.status.site else ()
+
+
+def render(snapshot: Snapshot) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Collector(snapshot))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+def _agent(status: Status, degraded: list[tuple[str, State]]) -> Iterator[Metric]:
+    source = status.source
+    identity = (status.version, status.group or "", status.backend or "", source.platform)
+    yield _gauge("info", "Always 1.", {identity: 1}, "version", "group", "backend", "platform")
+    yield _gauge("ready", "Whether rules and names are being served.", status.ready)
+    yield _gauge("problems", "What is wrong now.", _count(each.reason for each in status.problems), "reason")
+    yield _gauge("source_connected", "Whether the source is being followed.", source.connected)
+    age: float | _Values = {} if source.age_seconds is None else source.age_seconds
+    yield _gauge("state_age_seconds", "Time since the cluster state was last known to be current.", age)
+    yield _gauge(
+        "objects", "Objects held.", {(kind,): count for kind, count in status.objects.items()}, "kind"
+    )
+    by_state: _Values = {(state,): count for state, count in status.services.items()}
+    yield _gauge("services", "Services, by how their scope is served.", by_state, "state")
+    yield _gauge(
+        "service_degraded",
+        "1 for a Service with an annotated scope that its first tier does not serve.",
+        dict.fromkeys(degraded, 1),
+        "name",
+        "state",
+    )
+
+
+def _rules(dataplane: Dataplane) -> Iterator[Metric]:
+    stats = dataplane.stats
+    yield _gauge("frontends", "Addresses and ports that are programmed.", dataplane.frontend_count)
+    yield _histogram("sync_duration_seconds", "Time to write one batch of changes.", stats.sync_seconds)
+    yield _counter("sync_failures", "Writes that the kernel refused.", stats.failures)
+    yield _gauge("sync_pending_seconds", "How long the oldest change has waited.", dataplane.stuck_seconds())
+    yield _gauge(
+        "last_sync_timestamp_seconds", "When the kernel was last known to be right.", stats.last_sync
+    )
+    yield _histogram(
+        "network_programming_duration_seconds",
+        "Time from a change of endpoints in the cloud to the kernel.",
+        stats.programming_seconds,
+    )
+    yield _counter("drift_repairs", "Times that someone else changed the rules.", stats.drift_repairs)
+    yield _counter("conntrack_deleted_flows", "Stale UDP flows that were cleared.", dataplane.flows_deleted)
+
+
+def _dns(stats: DnsStats) -> Iterator[Metric]:
+    yield _counter(
+        "dns_queries", "Queries.", {("udp",): stats.udp_queries, ("tcp",): stats.tcp_queries}, "protocol"
+    )
+    yield _counter("dns_malformed", "Packets that got FORMERR or no reply.", stats.malformed)
+    yield _counter("dns_failures", "SERVFAIL replies.", stats.failures)
+    yield _counter("dns_overloads", "Queries and connections turned away at a limit.", stats.overloads)
+    yield _counter("dns_forwarded", "Questions sent upstream.", stats.forwarded)
+    yield _counter("dns_upstream_failures", "Questions that no upstream answered.", stats.upstream_failures)
+    yield _counter("dns_stale_answers", "Replies from expired records.", stats.stale_answers)
+
+
+def _site(site: SiteStatus) -> Iterator[Metric]:
+    by_health = _count((peer.health for peer in site.peers), get_args(Health))
+    yield _gauge("peers", "Other nodes of the group.", by_health, "health")
+    by_path = _count((peer.path for peer in site.peers if peer.health != "dead"), get_args(Path))
+    yield _gauge("peer_paths", "Peers that are not dead, by the path to them.", by_path, "path")
+    yield _counter("probes", "Probes sent to nodes and endpoints.", site.probes_sent)
+    ports: _Values = {("alive",): site.probed_ports - site.dead_ports, ("dead",): site.dead_ports}
+    yield _gauge("probed_ports", "TCP ports of endpoints.", ports, "health")
+    yield _gauge("unprobed_services", "Services past the bound on probes.", site.unprobed_services)
+    yield _gauge(
+        "reprieved_endpoints", "In use, though the cluster calls them unready.", site.reprieved_endpoints
+    )
+    gateways: _Values = {(each.address, each.state, each.holder): 1 for each in site.gateways}
+    yield _gauge(
+        "gateway", "1 for each gateway address of the group.", gateways, "address", "state", "holder"
+    )
+
+
+def _count(words: Iterable[str], always: Iterable[str] = ()) -> _Values:
+    return {(word,): count for word, count in (dict.fromkeys(always, 0) | Counter(words)).items()}
+
+
+def _gauge(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"edgeproxy_{name}", description, labels=labels), values)
+
+
+def _counter(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"edgeproxy_{name}", description, labels=labels), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: float | _Values) -> Metric:
+    for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        family.add_metric(labels, value)
+    return family
+
+
+def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
+    buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"edgeproxy_{name}", description, buckets=buckets, sum_value=histogram.total)

@@ -1,0 +1,95 @@
+"""What `status`, `services` and `explain` report. With `-o json` these are printed as they are."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from edgeproxy.site.status import GatewayStatus, SiteStatus
+
+State: TypeAlias = Literal[
+    "first-tier",  # Served by the first tier of its scope.
+    "fallback",  # Served by a later one.
+    "out-of-scope",  # It has usable endpoints, but the scope admits none of them.
+    "no-endpoints",
+    "external-name",
+]
+
+
+class ServiceSummary(Struct, frozen=True):
+    namespace: str
+    name: str
+    scope: str
+    state: State
+    tier: str | None  # The winning one.
+    kept: int
+    total: int
+    left_alone: str | None = None  # Why this agent programs no rules for it.
+
+
+class ServiceList(Struct, frozen=True):
+    node: str
+    group: str | None
+    services: list[ServiceSummary]
+
+
+class EndpointVerdict(Struct, frozen=True):
+    address: str
+    pod: str | None
+    node: str | None
+    group: str | None
+    tier: str | None  # The first that admits it.
+    kept: bool
+    reason: str
+    path: str | None = None  # To another member of the group.
+
+
+class Route(Struct, frozen=True):
+    """One address and port, and what the kernel should do with a new flow to it."""
+
+    frontend: str
+    clients: Literal["all", "cluster", "outside"]
+    action: str  # balance, refuse, drop or ignore
+    targets: tuple[str, ...] = ()
+    affinity_seconds: int = 0
+    allowed_sources: tuple[str, ...] | None = None
+
+
+class Explanation(Struct, frozen=True):
+    node: str
+    group: str | None
+    service: ServiceSummary
+    scope_origin: str
+    warnings: tuple[str, ...]
+    endpoints: list[EndpointVerdict]
+    routes: list[Route]
+    dns: list[str] | None  # None under --no-dns.
+    gateways: tuple[GatewayStatus, ...] = ()
+    kernel_agrees: bool | None = None  # None if no agent was asked, or it could not look.
+
+
+class ProblemReport(Struct, frozen=True):
+    reason: str
+    subject: str
+    message: str
+
+
+class SourceReport(Struct, frozen=True):
+    description: str
+    platform: str
+    connected: bool
+    from_cache: bool
+    age_seconds: float | None  # Since the state was last known to be current.
+
+
+class Status(Struct, frozen=True):
+    version: str
+    node: str
+    group: str | None
+    ready: bool
+    source: SourceReport
+    backend: str | None
+    dns_addresses: tuple[str, ...]
+    objects: dict[str, int]  # By kind.
+    services: dict[State, int]
+    site: SiteStatus | None
+    problems: list[ProblemReport]

@@ -1,0 +1,177 @@
+"""The agent's face to operators: two HTTP ports, the local socket, and Events."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from edgeproxy import __version__
+from edgeproxy.admin import health, local_socket
+from edgeproxy.admin.doctor.evidence import AgentEvidence
+from edgeproxy.admin.events import Events
+from edgeproxy.admin.local_socket import Question
+from edgeproxy.admin.reporter import Census, Reporter
+from edgeproxy.admin.reports import Explanation, ProblemReport, SourceReport, Status
+from edgeproxy.cluster.records import KINDS, Key
+from edgeproxy.dataplane.frontends import setting_of
+from edgeproxy.runtime import http
+from edgeproxy.runtime.config import HostPort
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import in_thread, run_together
+
+if TYPE_CHECKING:
+    from edgeproxy.dataplane.service import Dataplane
+    from edgeproxy.dns.server import DnsServer
+    from edgeproxy.host.monitor import HostMonitor
+    from edgeproxy.site.service import Site
+    from edgeproxy.sources.feed import Feed
+
+RETRY_SECONDS = 2  # For a port that something else holds, as kube-proxy does during a migration.
+
+
+class Admin:
+    """Nothing that fails here may stop the agent."""
+
+    def __init__(
+        self,
+        context: Context,
+        host: HostMonitor,
+        feed: Feed,
+        dataplane: Dataplane,
+        dns: DnsServer | None,
+        site: Site | None,
+    ) -> None:
+        self._context, self._feed, self._dataplane, self._dns, self._site = (
+            context,
+            feed,
+            dataplane,
+            dns,
+            site,
+        )
+        self._reporter = Reporter(context, dataplane.frontends_of)
+        self._events = Events(
+            context.config.node_name, context.problems, feed.create, lambda: feed.status().connected
+        )
+        self._one_scrape = asyncio.Lock()
+
+    async def run(self) -> None:
+        config = self._context.config
+        await run_together(
+            {
+                "health": self._serve_port("--health-address", config.health_address, self._health),
+                "metrics": self._serve_port("--metrics-address", config.metrics_address, self._metrics),
+                "local socket": self._serve_locally(),
+                "events": self._events.run(),
+            }
+        )
+
+    async def _serve_port(self, flag: str, address: HostPort, handler: http.Handler) -> None:
+        listen = partial(self._context.sockets.listen, socket.SOCK_STREAM, *address)
+        advice = f"stop what holds it, most often kube-proxy, or choose another with {flag}"
+        subject = f"port {address[1]} of {address[0]}"
+        await http.serve(await self._listener(listen, "PortUnavailable", subject, advice), handler)
+
+    async def _serve_locally(self) -> None:
+        folder = self._context.config.state_dir
+        listen = partial(local_socket.listen, folder)
+        advice = "commands cannot ask the agent until this folder is writable"
+        with await self._listener(listen, "LocalSocketUnavailable", str(folder), advice) as listener:
+            await local_socket.serve(listener, self._answer)
+
+    async def _listener(
+        self, listen: Callable[[], socket.socket], reason: str, subject: str, advice: str
+    ) -> socket.socket:
+        while True:
+            try:
+                listener = listen()
+            except OSError as error:
+                self._context.problems.report(reason, subject, f"{error.strerror}; {advice}")
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self._context.problems.clear(reason, subject)
+                return listener
+
+    def _waiting_for(self) -> tuple[str, ...]:
+        done = {
+            "cluster state": self._context.view.complete,
+            "rules": self._dataplane.programmed,
+            "DNS": self._dns is None or self._dns.listening,
+        }
+        return tuple(name for name, is_done in done.items() if not is_done)
+
+    async def _health(self, path: str) -> http.Response:
+        node, dataplane = self._context.store.own_node, self._dataplane
+        eligible = node is not None and not node.draining
+        state = health.Health(dataplane.healthy, eligible, dataplane.stats.last_sync, self._waiting_for())
+        return health.respond(path, state, time.time())
+
+    async def _metrics(self, path: str) -> http.Response:
+        if path == "/proxyMode":
+            return http.Response(200, self._dataplane.backend_name.encode(), "text/plain")
+        if path != "/metrics":
+            return await self._health(path)
+        async with self._one_scrape:
+            await in_thread(importlib.import_module, "edgeproxy.admin.metrics")  # Too slow for the loop.
+            from edgeproxy.admin import metrics
+
+            census = await self._reporter.census()
+            dns = self._dns.stats if self._dns else None
+            snapshot = metrics.Snapshot(self._status(census), census.degraded, self._dataplane, dns)
+            return http.Response(200, metrics.render(snapshot), metrics.CONTENT_TYPE)
+
+    async def _answer(self, question: Question) -> object:
+        match question.about:
+            case "status":
+                return self._status(await self._reporter.census())
+            case "services":
+                return await self._reporter.services()
+            case "explain":
+                return await self._explain((question.namespace, question.name))
+            case "doctor":
+                from edgeproxy.admin.doctor.gather import look_at_process
+
+                config, cluster = self._context.config, await self._reporter.cluster_evidence()
+                return AgentEvidence(
+                    True, config, look_at_process(config), cluster, tuple(self._context.problems)
+                )
+
+    def _status(self, census: Census) -> Status:
+        context, source = self._context, self._feed.status()
+        problems = sorted((each.reason, each.subject, each.message) for each in context.problems)
+        return Status(
+            version=__version__,
+            node=context.config.node_name,
+            group=context.view.here.group or None,
+            ready=not self._waiting_for(),
+            source=SourceReport(
+                source.description, source.platform, source.connected, source.from_cache, source.age_seconds
+            ),
+            backend=self._dataplane.backend_name or None,
+            dns_addresses=setting_of(context).dns_addresses,
+            objects={kind.__name__: len(context.store.table(kind)) for kind in KINDS},
+            services=census.by_state,
+            site=self._site.status() if self._site else None,
+            problems=[ProblemReport(*each) for each in problems],
+        )
+
+    async def _explain(self, key: Key) -> Explanation:
+        report = self._reporter.explain(key)
+        if self._site:
+            site = self._site.status()
+            paths = {peer.name: f"relay:{peer.relay}" if peer.relay else peer.path for peer in site.peers}
+            report = structs.replace(
+                report,
+                endpoints=[
+                    structs.replace(each, path=paths.get(each.node or "")) for each in report.endpoints
+                ],
+                gateways=tuple(each for each in site.gateways if "/".join(key) in each.services),
+            )
+        agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
+        return structs.replace(report, kernel_agrees=agrees)

@@ -1,0 +1,168 @@
+"""Why each endpoint is kept or dropped. It reads the view's decision and adds only the words."""
+
+from collections.abc import Sequence
+
+from edgeproxy.admin.reports import EndpointVerdict, Route, ServiceSummary, State
+from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
+from edgeproxy.dataplane.model import Action, Balance, Frontend
+from edgeproxy.scope.choice import ScopedService, is_usable
+from edgeproxy.scope.observations import EndpointId
+from edgeproxy.scope.tiers import Place, Reach, format_tiers
+from edgeproxy.scope.view import View
+
+
+def state_of(view: View, scoped: ScopedService) -> State:
+    if scoped.service.type == "ExternalName":
+        return "external-name"
+    if winners := scoped.winners():
+        # A node in no group has no nearer tier to fall back from.
+        earlier = scoped.scope.tiers[: winners[0].tier]
+        skipped = [tier for tier in earlier if view.here.group or tier.reach != Reach.GROUP or tier.names]
+        return "fallback" if skipped else "first-tier"
+    slices = view.store.slices_of(scoped.service.key)
+    usable = any(is_usable(endpoint) for owner in slices for endpoint in owner.endpoints)
+    return "out-of-scope" if usable else "no-endpoints"
+
+
+def summarise(
+    view: View, scoped: ScopedService, verdicts: Sequence[EndpointVerdict], left_alone: str | None
+) -> ServiceSummary:
+    tier = scoped.winning_tier()
+    return ServiceSummary(
+        *scoped.service.key,
+        scope=format_tiers(scoped.scope.tiers),
+        state=state_of(view, scoped),
+        tier=str(tier) if tier else None,
+        kept=sum(verdict.kept for verdict in verdicts),
+        total=len(verdicts),
+        left_alone=left_alone,
+    )
+
+
+def judge_endpoints(
+    view: View, scoped: ScopedService, frontends: Sequence[Frontend]
+) -> list[EndpointVerdict]:
+    """One verdict for each endpoint, however many slices list it.
+
+    Where there are frontends they have the last word, since traffic policies and hints apply after the scope.
+    """
+    judge = _Judge(view, scoped, frontends)
+    verdicts: dict[EndpointId, EndpointVerdict] = {}
+    for owner in view.store.slices_of(scoped.service.key):
+        for endpoint in owner.endpoints:
+            verdict = judge.verdict(owner, endpoint)
+            identity = (endpoint.node, verdict.address)
+            if verdict.kept or identity not in verdicts:
+                verdicts[identity] = verdict
+    return list(verdicts.values())
+
+
+class _Judge:
+    def __init__(self, view: View, scoped: ScopedService, frontends: Sequence[Frontend]) -> None:
+        self._view, self._scoped = view, scoped
+        winners = scoped.winners()
+        self._winning_tier = winners[0].tier if winners else None
+        self._all_look_dead = any(pool.looks_dead() for pool in winners)
+        self._any_ready = any(endpoint.ready for pool in winners for endpoint in pool.endpoints)
+        self._winning_addresses = {endpoint.address for pool in winners for endpoint in pool.endpoints}
+        self._has_frontends = bool(frontends)
+        balances = [balance for frontend in frontends for balance in frontend.balances()]
+        self._targets = {(target.address, target.local) for each in balances for target in each.targets}
+
+    def verdict(self, owner: EndpointSlice, listed: Endpoint) -> EndpointVerdict:
+        view, tiers = self._view, self._scoped.scope.tiers
+        endpoint = view.observations.corrected(owner, listed, view.store.node_name)
+        place = view.place_of_endpoint(owner, endpoint)
+        tier = view.tier_of(tiers, place)
+        dead, dead_ports = view.observations.health(owner, endpoint)
+        objection = _outside_scope(place) if tier is None else self._objection(endpoint, tier, dead)
+        kept, reason = self._after_policies(owner, endpoint, objection, admitted=tier is not None)
+        notes = [reason]
+        if kept and dead:
+            notes.append("it looks dead, but so does every other")
+        elif kept and dead_ports:
+            notes.append(f"TCP port {', '.join(map(str, sorted(dead_ports)))} fails its probes")
+        if endpoint.ready and not listed.ready:
+            notes.append("the cluster calls it unready, but it answers probes")
+        if endpoint.address != listed.address:
+            notes.append(f"renumbered from {listed.address}")
+        return EndpointVerdict(
+            endpoint.address,
+            endpoint.pod or None,
+            endpoint.node or None,
+            place.group or None,
+            None if tier is None else str(tiers[tier]),
+            kept,
+            "; ".join(notes),
+        )
+
+    def _objection(self, endpoint: Endpoint, tier: int, dead: bool) -> str | None:
+        if not is_usable(endpoint):
+            return "terminating" if endpoint.terminating else "not ready"
+        if dead and not self._all_look_dead:
+            node_is_dead = endpoint.node in self._view.observations.dead_nodes
+            return "its node does not answer probes" if node_is_dead else "it does not answer probes"
+        if not endpoint.ready and self._any_ready:
+            return "terminating, and others are ready"
+        if self._winning_tier is not None and tier != self._winning_tier:
+            return f"the tier {self._scoped.scope.tiers[self._winning_tier]} wins"
+        return None
+
+    def _after_policies(
+        self, owner: EndpointSlice, endpoint: Endpoint, objection: str | None, admitted: bool
+    ) -> tuple[bool, str]:
+        service = self._scoped.service
+        fine = "ready" if endpoint.ready else "terminating, but none is ready"
+        if not self._has_frontends:
+            if not objection and service.headless and not endpoint.ready:
+                return False, "terminating, so DNS leaves it out"
+            return not objection, objection or fine
+        local = endpoint.node == self._view.store.node_name
+        used = (endpoint.address, local or not endpoint.node) in self._targets
+        if objection and used and admitted and is_usable(endpoint):
+            if local and (service.internal_local or service.external_local):
+                return True, "on this node, and a traffic policy is Local"
+            if endpoint.address not in self._winning_addresses:  # Addresses may repeat across nodes.
+                return True, "the only choice for some port or address family"
+        if objection or used:
+            return not objection, objection or fine
+        if service.internal_local and not local:
+            return False, "internalTrafficPolicy is Local"
+        offered = {(port.name, port.protocol) for port in owner.ports}
+        if not any((port.name, port.protocol) in offered for port in service.ports):
+            return False, "its slice has no port with the name and protocol of one of the Service's"
+        if owner.family not in map(family_of, service.cluster_ips):
+            return False, f"the Service has no IPv{owner.family} address"
+        if endpoint.zone_hints or endpoint.node_hints:
+            return False, "its topology hints are for elsewhere"
+        return False, "there is no path to its node"
+
+
+def _outside_scope(place: Place) -> str:
+    if not place.node and not place.group:
+        return "outside the scope: it has no nodeName, and its slice no group"
+    return "outside the scope"
+
+
+def routes_of(frontends: Sequence[Frontend]) -> list[Route]:
+    routes = []
+    for frontend in sorted(frontends, key=lambda each: (not each.is_cluster_ip, each.door)):
+        routes.append(_route(frontend, frontend.action, outside=False))
+        if frontend.outside is not None:
+            routes.append(_route(frontend, frontend.outside, outside=True))
+    return routes
+
+
+def _route(frontend: Frontend, action: Action, outside: bool) -> Route:
+    balance = action if isinstance(action, Balance) else None
+    return Route(
+        str(frontend.door),
+        "outside" if outside else "all" if frontend.outside is None else "cluster",
+        "balance" if isinstance(action, Balance) else action.value,
+        tuple(
+            f"[{each.address}]:{each.port}" if ":" in each.address else f"{each.address}:{each.port}"
+            for each in (balance.targets if balance else ())
+        ),
+        balance.affinity_seconds if balance else 0,
+        frontend.allowed_sources,
+    )

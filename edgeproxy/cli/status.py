@@ -1,0 +1,81 @@
+"""`edgeproxy status`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from edgeproxy.admin.local_socket import Question, ask
+from edgeproxy.admin.reports import SourceReport, Status
+from edgeproxy.cli import flags, tables
+from edgeproxy.site.status import GatewayStatus, SiteStatus
+
+
+@click.command()
+@flags.state_dir
+@flags.output
+def status(state_dir: Path, output: str) -> None:
+    """Show this node's agent: its group, its source, and what is wrong now."""
+    report = ask(state_dir, Question("status"), Status)
+    if output == "json":
+        tables.print_json(report)
+        return
+    tables.print_fields(
+        [
+            ("Node", report.node),
+            ("Group", report.group or "none"),
+            ("Version", report.version),
+            ("Ready", report.ready),
+            ("Source", f"{report.source.description} ({report.source.platform})"),
+            ("State", _freshness(report.source)),
+            ("Back end", report.backend),
+            ("DNS", ", ".join(report.dns_addresses)),
+            ("Objects", ", ".join(f"{kind}s {count}" for kind, count in report.objects.items())),
+            ("Services", ", ".join(f"{state} {count}" for state, count in report.services.items() if count)),
+            *([("Probes", _probes(report.site))] if report.site and report.site.probed_ports else []),
+            ("Problems", len(report.problems) or "none"),
+        ]
+    )
+    if report.site and report.site.peers:
+        tables.print_heading("Peers")
+        rows = [
+            (
+                peer.name,
+                peer.address,
+                peer.health,
+                f"{peer.path} through {peer.relay}" if peer.relay else peer.path,
+            )
+            for peer in report.site.peers
+        ]
+        tables.print_table(("name", "address", "health", "path"), rows, "  ")
+    print_gateways(report.site.gateways if report.site else ())
+    if report.problems:
+        tables.print_heading("Problems")
+    for problem in report.problems:
+        tables.print_paragraph(f"{problem.reason}: {problem.subject}", "  ")
+        tables.print_paragraph(problem.message, "    ")
+
+
+def print_gateways(gateways: Sequence[GatewayStatus]) -> None:
+    if gateways:
+        tables.print_heading("Gateways")
+        rows = [(each.address, each.state, each.holder, each.services, each.reason) for each in gateways]
+        tables.print_table(("address", "state", "holder", "services", "reason"), rows, "  ")
+
+
+def _freshness(source: SourceReport) -> str:
+    if source.age_seconds is None:
+        return "none yet"
+    if source.connected:
+        return "current"
+    origin = "from the cache on disk" if source.from_cache else "as last heard"
+    return f"{tables.duration(source.age_seconds)} old, {origin}"
+
+
+def _probes(site: SiteStatus) -> str:
+    parts = [f"{site.dead_ports} of {site.probed_ports} endpoint ports dead"]
+    if site.reprieved_endpoints:
+        parts.append(f"{site.reprieved_endpoints} unready endpoints kept in use")
+    if site.unprobed_services:
+        parts.append(f"{site.unprobed_services} Services not probed")
+    return ", ".join(parts)
