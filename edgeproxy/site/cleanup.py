@@ -1,0 +1,21 @@
+"""Removes what the site has put on this node."""
+
+import shutil
+from pathlib import Path
+
+from edgeproxy.site import memory
+from edgeproxy.site.gateway import keepalived
+from edgeproxy.site.kernel import addresses, tunnel
+
+
+def remove_all(state_dir: Path) -> list[str]:
+    """Return what was there, for people. Raises OSError if the kernel refuses."""
+    removed = [f"link {name}, with its routes and rules" for name in tunnel.apply(None)]
+    for address, link in addresses.held().items():
+        addresses.release(address, link)
+        removed.append(f"gateway address {address}")
+    shutil.rmtree(state_dir / keepalived.FOLDER, ignore_errors=True)
+    if (remembered := state_dir / memory.FILE_NAME).exists():
+        remembered.unlink()
+        removed.append(str(remembered))
+    return removed

@@ -1,0 +1,180 @@
+"""Which endpoints are probed, and what the view is told about them. No I/O."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+from edgeproxy.cluster import names
+from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
+from edgeproxy.scope.choice import ScopedService, is_usable
+from edgeproxy.scope.observations import EndpointId, ProbeResults
+from edgeproxy.scope.view import View
+from edgeproxy.site.probes import ENDPOINTS, Probe, Rota
+
+MAX_PORTS = 2048  # It bounds memory and conntrack entries. One round of that many takes 20 s.
+MAX_REPRIEVED = 4096  # Endpoints.
+REPRIEVE_SECONDS = 120
+
+PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)
+
+
+class Endpoints:
+    def __init__(
+        self,
+        view: View,
+        only_annotated: bool,
+        forget: Callable[[Probe], None],
+        answers: Callable[[str], bool],
+    ) -> None:
+        """`answers` tells whether a node answers its probes."""
+        self.rota = Rota(ENDPOINTS)
+        self.probes: dict[PortId, Probe] = {}
+        self.dirty: set[Key] = set()
+        self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
+        self._presumed_dead: frozenset[PortId] = frozenset()  # By an earlier agent.
+        self._view, self._only_annotated, self._forget, self._answers = view, only_annotated, forget, answers
+        self._by_service: dict[Key, set[Probe]] = {}
+        self._services: dict[Probe, tuple[Key, ...]] = {}
+        self._reprieved: dict[Key, dict[EndpointId, str]] = {}  # Ready when the link returned, with the pod.
+        self._reprieved_count = 0
+        self._noted: set[Key] = set()  # Services whose entry above dates from the latest return.
+
+    def follow(self, limit: int) -> None:
+        """Catch up with at most `limit` changed Services."""
+        before = len(self.probes)
+        for _ in range(min(limit, len(self.dirty))):
+            self._follow(self.dirty.pop())
+        for _ in range(min(before - len(self.probes), len(self.left_out))):
+            self.dirty.add(self.left_out.pop())
+        if not self.dirty:
+            self.dirty = set()  # A set never shrinks.
+            self._presumed_dead = frozenset()
+
+    def presume_dead(self, ports: frozenset[PortId]) -> None:
+        """Tell the view at once. The probes themselves start once this agent leads."""
+        self._presumed_dead = ports
+        for key in {key for node, _, _ in ports for key in self._view.store.services_on_node(node)}:
+            dead = [port for port in self._ports(key) if port in ports]
+            self._view.set_probe_results(key, ProbeResults(_by_endpoint(dead)))
+            self.dirty.add(key)
+
+    def publish(self, changed: Iterable[Probe]) -> None:
+        for key in {key for probe in changed for key in self._services[probe]}:
+            self._publish(key)
+
+    def nodes_changed(self, nodes: set[str]) -> None:
+        """Their fate or their path has changed, so what is known of their endpoints is out of date."""
+        for probe in self.probes.values():
+            if probe.node in nodes:
+                probe.source = ""
+                if probe.dead:
+                    self.rota.hurry(probe)
+        self.dirty.update(self._reprieved)
+
+    def reprieve(self, changed: EndpointSlice) -> None:
+        """Call it before the view takes in a slice, so that no endpoint is out of use even for a moment."""
+        key = changed.service_key
+        if key not in self._noted and self._reprieved_count < MAX_REPRIEVED:
+            ready = (each for each, _ in self._watched(self._view.services.get(key)) if each.ready)
+            self._noted.add(key)
+            self._reprieved[key] = {(each.node, each.address): each.pod for each in ready}
+            self._reprieved_count += len(self._reprieved[key]) or 1
+        if spared := self._reprieved.get(key):
+            for each in changed.endpoints:
+                if spared.get((each.node, each.address), each.pod) != each.pod:
+                    del spared[each.node, each.address]  # Another pod has the address now.
+            self._publish(key)
+
+    def begin_reprieve(self) -> None:
+        self._noted, self._reprieved_count = set(), sum(map(len, self._reprieved.values()))
+
+    def end_reprieve(self) -> None:
+        self.dirty.update(self._reprieved)
+        self._reprieved = {}
+        self.begin_reprieve()
+
+    def count_reprieved(self) -> int:
+        return sum(
+            not each.ready and not each.terminating and (each.node, each.address) in results.vouched
+            for key, results in self._view.observations.probes.items()
+            if results.vouched
+            for owner in self._view.store.slices_of(key)
+            for each in owner.endpoints
+        )
+
+    def _watched(self, scoped: ScopedService | None) -> Iterator[tuple[Endpoint, list[int]]]:
+        """The group's endpoints that are in scope, with their TCP ports."""
+        view, group = self._view, self._view.here.group
+        if not scoped or not group or (self._only_annotated and not scoped.scope.annotated):
+            return
+        if scoped.service.annotations.get(names.PROBE, "").strip().lower() == "false":
+            return
+        slices = view.store.slices_of(scoped.service.key)
+        nodeless = {each.address for owner in slices if owner.group == group for each in owner.endpoints}
+        for pool in scoped.pools:
+            ports = [port.port for port in pool.ports if port.protocol == "TCP"]
+            for each in pool.endpoints:
+                if view.place(each.node).group == group if each.node else each.address in nodeless:
+                    yield each, ports
+
+    def _ports(self, key: Key) -> set[PortId]:
+        spared = self._reprieved.get(key, {})
+        return {
+            (each.node, each.address, port)
+            for each, ports in self._watched(self._view.services.get(key))
+            if is_usable(each) or ((each.node, each.address) in spared and not each.terminating)
+            for port in ports
+        }
+
+    def _follow(self, key: Key) -> None:
+        earlier = self._by_service.pop(key, set())
+        wanted: set[Probe] = set()
+        self.left_out.discard(key)
+        for port in self._ports(key):
+            if port not in self.probes and len(self.probes) < MAX_PORTS:
+                dead = port in self._presumed_dead
+                self.probes[port] = Probe(*port, answered=dead, dead=dead)
+                self.rota.hurry(self.probes[port])
+            if port in self.probes:
+                wanted.add(self.probes[port])
+            else:
+                self.left_out.add(key)
+        for probe in wanted - earlier:
+            self._services[probe] = (*self._services.get(probe, ()), key)
+        for probe in earlier - wanted:
+            self._release(probe, key)
+        if wanted:
+            self._by_service[key] = wanted
+        self._publish(key)
+
+    def _release(self, probe: Probe, key: Key) -> None:
+        self._services[probe] = tuple(each for each in self._services[probe] if each != key)
+        if not self._services[probe]:
+            del self._services[probe], self.probes[probe.node, probe.address, probe.port]
+            self.rota.remove(probe)
+            self._forget(probe)
+
+    def _publish(self, key: Key) -> None:
+        dead = ((each.node, each.address, each.port) for each in self._by_service.get(key, ()) if each.dead)
+        self._view.set_probe_results(key, ProbeResults(_by_endpoint(dead), self._vouched(key)))
+
+    def _vouched(self, key: Key) -> frozenset[EndpointId]:
+        """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""
+        if not (spared := self._reprieved.get(key)):
+            return frozenset()
+        return frozenset(
+            (each.node, each.address)
+            for each, ports in self._watched(self._view.services.get(key))
+            if (each.node, each.address) in spared
+            and (all(self._alive(each, port) for port in ports) if ports else self._answers(each.node))
+        )
+
+    def _alive(self, endpoint: Endpoint, port: int) -> bool:
+        probe = self.probes.get((endpoint.node, endpoint.address, port))
+        return probe is not None and probe.answered and not probe.dead
+
+
+def _by_endpoint(ports: Iterable[PortId]) -> dict[EndpointId, frozenset[int]]:
+    grouped: dict[EndpointId, frozenset[int]] = {}
+    for node, address, port in ports:
+        grouped[node, address] = grouped.get((node, address), frozenset()) | {port}
+    return grouped

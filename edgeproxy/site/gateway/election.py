@@ -1,0 +1,96 @@
+"""Who may hold an address, and keepalived's configuration. No I/O."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from edgeproxy.cluster.records import family_of
+from edgeproxy.scope.choice import ScopedService
+from edgeproxy.site.members import Member
+from edgeproxy.site.packets import packed, unpacked
+
+# A holder is given up after three of these and a skew of less than one more: in under 2 s.
+ADVERT_SECONDS = 0.5
+_NO_LINK = "edgeproxy-none"
+
+SAFE_WORD = re.compile(r"[A-Za-z0-9_./-]+")  # What keepalived's parser takes as it stands.
+
+
+class Router(Struct, frozen=True):
+    """The VRRP router for one address."""
+
+    address: str
+    id: int
+    priority: int
+
+
+class Election(Struct, frozen=True):
+    link: str
+    source: str  # The node's address, or "" while the host lacks it.
+    peers: tuple[str, ...]
+    routers: tuple[Router, ...]
+
+
+def priority(member: Member, services: Sequence[ScopedService], address: str) -> int:
+    """0 for a member that may not hold the address: it cannot serve the oldest of the Services on it.
+
+    Serving them all counts for more than the label. Equals do not take the address from one another.
+    """
+    serves = [_serves(member, scoped, address) for scoped in services]
+    return 100 + 100 * all(serves) + 50 * member.fronts if serves[0] else 0
+
+
+def _serves(member: Member, scoped: ScopedService, address: str) -> bool:
+    if not scoped.service.external_local:
+        return True
+    pools = [pool for pool in scoped.pools if pool.family == family_of(address)]
+    ready = [(pool, each) for pool in pools for each in pool.endpoints if each.ready]
+    alive = [each for pool, each in ready if not pool.dead and not pool.dead_ports]
+    return any(each.node == member.name for each in alive or [each for _, each in ready])
+
+
+def configuration(election: Election, held: Iterable[str], fifo: Path) -> str:
+    """keepalived is given each address on a link that does not exist, so that it only votes.
+
+    A keepalived that starts removes the addresses that it finds, which would drop them in every handover.
+    """
+    lines = [
+        "global_defs {",
+        "  vrrp_version 3",
+        "  dynamic_interfaces",
+        "  max_auto_priority -1",
+        "  vrrp_check_unicast_src",
+        f"  vrrp_notify_fifo {fifo}",
+        "}",
+    ]
+    for router in election.routers:
+        lines += [
+            f"vrrp_instance {name_of(router.address)} {{",
+            f"  interface {election.link}",
+            # A MASTER waits for one advert instead of three, which is sooner than the others give up.
+            f"  state {'MASTER' if router.address in held else 'BACKUP'}",
+            f"  virtual_router_id {router.id}",
+            f"  priority {router.priority}",
+            f"  advert_int {ADVERT_SECONDS}",
+            *([f"  unicast_src_ip {election.source}"] if election.source else []),
+            "  unicast_peer {",
+            *(f"    {peer}" for peer in election.peers),
+            "  }",
+            "  virtual_ipaddress {",
+            f"    {_advertised(router.address, election.peers[0])} dev {_NO_LINK} no_track",
+            "  }",
+            "}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def name_of(address: str) -> str:
+    return f"gateway-{address.replace(':', '-')}"
+
+
+def _advertised(address: str, peer: str) -> str:
+    """An advert lists addresses of its own family, and in IPv6 the first must be link-local (RFC 9568)."""
+    tail = packed(address)[-4:]
+    return unpacked(b"\xfe\x80" + bytes(10) + tail if family_of(peer) == 6 else tail)

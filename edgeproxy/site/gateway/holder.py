@@ -1,0 +1,121 @@
+"""Takes part in the election, and keeps on this node the addresses that it wins."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from edgeproxy.host.facts import Link
+from edgeproxy.runtime.context import Context
+from edgeproxy.site.gateway.election import SAFE_WORD, Election
+from edgeproxy.site.gateway.keepalived import Keepalived
+from edgeproxy.site.kernel import addresses
+
+LEASE_SECONDS = 15
+RENEW_SECONDS = 5
+_ANNOUNCE_AFTER = (0.3, 0.7, 2.0)  # The pauses between a new holder's first announcements.
+_RESTART_SECONDS = 2
+# For keepalived to win what this node already holds: one advert interval, and its own start.
+_BENEFIT_SECONDS = 3
+# For a successor's keepalived to speak. Until then the old one speaks for this node.
+_LINGER_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+class Holder:
+    def __init__(
+        self, context: Context, wakeup: Callable[[], None], announce: Callable[[str, Link], None]
+    ) -> None:
+        self.held: dict[str, int] = {}
+        self._context, self._wakeup, self._announce = context, wakeup, announce
+        self._keepalived: Keepalived | None = None
+        self._started_at = self._linger_until = float("-inf")
+        self._lingering: Keepalived | None = None
+        self._renewals: dict[str, tuple[float, int, int]] = {}  # When next, how many so far, and the lease.
+
+    def update(self, election: Election | None, links: Mapping[str, Link], contested: bool) -> float | None:
+        """`links` has the addresses that this node may hold. With no election, it holds them all.
+
+        `contested` says whether another member could take over. Returns the seconds until the next call.
+        """
+        now = time.monotonic()
+        self.held = addresses.held()
+        self._supervise(election, now)
+        won = {address for address in links if election is None or self._has_won(address, now)}
+        for address, index in list(self.held.items()):
+            if address not in won or links[address].index != index:
+                addresses.release(address, self.held.pop(address))
+                log.info("gave up the gateway address %s", address)
+        self._renewals = {address: each for address, each in self._renewals.items() if address in self.held}
+        for address in won:
+            if self._keepalived is None or self._keepalived.has_won(address):
+                self._renew(address, links[address], LEASE_SECONDS if contested else addresses.FOR_EVER, now)
+        times = [due for due, _, _ in self._renewals.values()]
+        if election:
+            times += [self._started_at + _RESTART_SECONDS, self._started_at + _BENEFIT_SECONDS]
+        return min((each - now for each in times if each > now), default=None)
+
+    def step_aside(self) -> None:
+        """Leave the addresses to a successor, with a full lease."""
+        for address, (_, _, lease) in self._renewals.items():
+            with suppress(OSError):
+                addresses.hold(address, self.held[address], lease)
+        self._renewals = {}
+        if self._keepalived:
+            linger = _LINGER_SECONDS if self.held else 0
+            self._lingering, self._linger_until = self._keepalived, time.monotonic() + linger
+            asyncio.get_running_loop().call_later(linger, self._keepalived.kill)
+        self._keepalived, self._started_at = None, float("-inf")
+
+    async def close(self) -> None:
+        if self._lingering:
+            await asyncio.sleep(max(0.0, self._linger_until - time.monotonic()))
+            self._lingering.kill()
+
+    def _has_won(self, address: str, now: float) -> bool:
+        won = self._keepalived.has_won(address) if self._keepalived else False
+        return address in self.held and now < self._started_at + _BENEFIT_SECONDS if won is None else won
+
+    def _supervise(self, election: Election | None, now: float) -> None:
+        problems = self._context.problems
+        if self._keepalived and self._keepalived.ended:
+            problems.report("KeepalivedFailed", "keepalived", f"it ended: {self._keepalived.last_words}")
+            self._keepalived = None
+        if election is None or not election.routers:
+            if self._keepalived:
+                self._keepalived.resign()
+            self._keepalived = None
+            problems.clear("KeepalivedFailed", "keepalived")
+            return
+        try:
+            if not SAFE_WORD.fullmatch(election.link):
+                raise OSError(0, f"it cannot be given the link name {election.link!r}")
+            if self._keepalived:
+                self._keepalived.update(election, self.held)
+                if now >= self._started_at + _RESTART_SECONDS:
+                    problems.clear("KeepalivedFailed", "keepalived")
+            elif now >= self._started_at + _RESTART_SECONDS:
+                self._started_at = now
+                self._keepalived = Keepalived(
+                    self._context.config.state_dir, election, self.held, self._wakeup
+                )
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError) and error.filename == "keepalived"
+            cause = "install the package keepalived" if missing else error.strerror
+            problems.report(
+                "KeepalivedFailed", "keepalived", f"this node can hold no gateway address: {cause}"
+            )
+
+    def _renew(self, address: str, link: Link, lease: int, now: float) -> None:
+        due, count, earlier_lease = self._renewals.get(address, (now, 0, 0))
+        if now < due and lease == earlier_lease:
+            return
+        if address not in self.held:
+            log.info("holding the gateway address %s", address)
+        addresses.hold(address, link.index, lease)
+        self.held[address] = link.index
+        self._announce(address, link)
+        pause = _ANNOUNCE_AFTER[count] if count < len(_ANNOUNCE_AFTER) else RENEW_SECONDS
+        self._renewals[address] = (now + pause, count + 1, lease)

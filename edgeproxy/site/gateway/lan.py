@@ -1,0 +1,91 @@
+"""Asks a LAN who has an address, and tells it that this node has: ARP, and IPv6 neighbour discovery."""
+
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.host.facts import Link
+from edgeproxy.site import filters
+from edgeproxy.site.packets import packed, unpacked
+
+_ARP, _REQUEST, _REPLY = 0x0806, 1, 2
+_ARP_LAYOUT = struct.Struct("!HHBBH6s4s6s4s")  # RFC 826, for Ethernet and IPv4.
+_SOLICITATION, _ADVERTISEMENT, _OVERRIDE = 135, 136, 0x20  # RFC 4861.
+_ND_LAYOUT = struct.Struct("!BxxxBxxx16sBB6s")  # With one option: a link-layer address.
+_SOURCE_MAC, _TARGET_MAC = 1, 2
+
+
+class Lan:
+    """One link. The constructor raises OSError if its sockets cannot be had."""
+
+    def __init__(self, link: Link) -> None:
+        self._name, self._index = link.name, link.index
+        self._arp = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._nd: socket.socket | None = None
+        try:
+            filters.accept_only(self._arp, {6: _REPLY})
+            self._arp.bind((link.name, _ARP))
+        except OSError:
+            self._arp.close()
+            raise
+
+    def ask(self, address: str) -> bool:
+        """Return whether the question went out. For IPv4 it is RFC 5227's probe, which changes no cache."""
+        with suppress(OSError):
+            if family_of(address) == 4:
+                self._send_arp(bytes(4), packed(address))
+            else:
+                solicited = unpacked(packed("ff02::1:ff00:0")[:13] + packed(address)[13:])
+                self._send_nd(solicited, _SOLICITATION, 0, address, _SOURCE_MAC)
+            return True
+        return False
+
+    def announce(self, address: str) -> None:
+        with suppress(OSError):
+            if family_of(address) == 4:
+                self._send_arp(packed(address), packed(address))
+            else:
+                self._send_nd("ff02::1", _ADVERTISEMENT, _OVERRIDE, address, _TARGET_MAC)
+
+    def answers(self) -> Iterator[tuple[str, bytes]]:
+        """The addresses that other hosts have answered for since the last call, with their MACs."""
+        for family, sock in ((4, self._arp), (6, self._nd)):
+            for packet, _ in filters.drain(sock) if sock else ():
+                if (answer := read_answer(6 if family == 6 else 4, packet)) and answer[1] != self._mac():
+                    yield answer
+
+    def close(self) -> None:
+        self._arp.close()
+        if self._nd:
+            self._nd.close()
+
+    def _mac(self) -> bytes:
+        return bytes(self._arp.getsockname()[4])
+
+    def _send_arp(self, sender: bytes, target: bytes) -> None:
+        packet = _ARP_LAYOUT.pack(1, 0x0800, 6, 4, _REQUEST, self._mac(), sender, bytes(6), target)
+        self._arp.sendto(packet, (self._name, _ARP, 0, 0, b"\xff" * 6))
+
+    def _send_nd(self, to: str, kind: int, flags: int, address: str, option: int) -> None:
+        if self._nd is None:
+            self._nd = socket.socket(
+                socket.AF_INET6, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_ICMPV6
+            )
+            filters.accept_only(self._nd, {0: _ADVERTISEMENT << 8})
+            self._nd.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self._name.encode())
+            self._nd.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
+            self._nd.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)
+        packet = _ND_LAYOUT.pack(kind, flags, packed(address), option, 1, self._mac())
+        self._nd.sendto(packet, (to, 0, 0, self._index))
+
+
+def read_answer(family: Family, packet: bytes) -> tuple[str, bytes] | None:
+    if family == 4 and len(packet) >= _ARP_LAYOUT.size:
+        *kind, mac, address, _, _ = _ARP_LAYOUT.unpack_from(packet)
+        return (unpacked(address), mac) if kind[1:] == [0x0800, 6, 4, _REPLY] else None
+    if family == 6 and len(packet) >= _ND_LAYOUT.size:
+        message, _, address, option, _, mac = _ND_LAYOUT.unpack_from(packet)
+        return (unpacked(address), mac) if (message, option) == (_ADVERTISEMENT, _TARGET_MAC) else None
+    return None

@@ -1,0 +1,80 @@
+"""One tick of probing, for nodes and endpoints alike."""
+
+from edgeproxy.runtime.context import Context
+from edgeproxy.site.endpoints import Endpoints
+from edgeproxy.site.members import Roster
+from edgeproxy.site.memory import Memory
+from edgeproxy.site.paths import Paths
+from edgeproxy.site.peers import Peers
+from edgeproxy.site.probes import Outcome, Probe
+from edgeproxy.site.wire import Wire
+
+
+class Health:
+    def __init__(self, context: Context, paths: Paths) -> None:
+        self.now = 0  # The tick.
+        self._context, self._paths = context, paths
+        self._wire = Wire()
+        self.peers = Peers(self._wire.forget)
+        only_annotated = context.config.proxy.manage == "scoped"
+        self.endpoints = Endpoints(context.view, only_annotated, self._wire.forget, self._answers)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.peers.rota or self.endpoints.rota or self.endpoints.dirty)
+
+    @property
+    def sent(self) -> int:
+        return self._wire.sent
+
+    def adopt(self, roster: Roster, known: Memory) -> None:
+        """Start from another agent's verdicts, so that a handover brings back nothing that is dead."""
+        self.peers.follow(Roster(), {})
+        self.peers.follow(roster, known.peers)
+        self.endpoints.presume_dead(known.dead_ports)
+
+    def judge(self) -> bool:
+        """Take in the answers to the last tick's probes, and say whether a verdict changed."""
+        self.now += 1
+        outcomes = self._wire.collect()
+        nodes = self.peers.rota.judge(outcomes, self.now)
+        self.peers.decide(self.now)
+        # A failure on the way to a node says nothing of its endpoints, which a relay may be about to reach.
+        for probe in (*self.endpoints.rota.awaited, *outcomes):
+            peer = self.peers.by_name.get(probe.node)
+            if peer and peer.in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
+                outcomes[probe] = None
+        ports = self.endpoints.rota.judge(outcomes, self.now)
+        self.endpoints.publish(ports)
+        if nodes:
+            self.endpoints.nodes_changed({probe.node for probe in nodes})
+        return bool(nodes) or any(probe.dead or probe.revived_at == self.now for probe in ports)
+
+    def send(self) -> None:
+        failure = None
+        try:
+            for probe in self.peers.rota.take(self.now):
+                self._wire.send(probe)
+            for probe in self.endpoints.rota.take(self.now):
+                self._send_to_endpoint(probe)
+        except PermissionError:
+            failure = "nothing is probed without the capability NET_RAW: add it to the container"
+            self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
+        self._context.problems.set("ProbesFailed", "probes", failure)
+        self._wire.keep_guards(self._paths.ids.values())
+
+    def close(self) -> None:
+        self._wire.close()
+        self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
+
+    def _send_to_endpoint(self, probe: Probe) -> None:
+        hop, built = self._paths.hops.get(probe.node, 0), self._paths.tunnel.applied
+        remote = probe.node not in ("", self._context.config.node_name)
+        if (built and probe.node in built.hops) if hop else not (remote and self._paths.unrouted):
+            self._wire.send(probe, hop)
+        else:
+            self._wire.void(probe)  # It would reach a local pod that has the same address.
+
+    def _answers(self, node: str) -> bool:
+        peer = self.peers.by_name.get(node)
+        return node == self._context.config.node_name or bool(peer and peer.direct.answered and not peer.dead)

@@ -1,0 +1,1 @@
+"""The links, addresses, routes and rules that the site keeps in the kernel."""

@@ -1,0 +1,156 @@
+"""The other members of the group: whether each is alive, and through whom it is reached. No I/O."""
+
+from collections.abc import Callable, Mapping
+from itertools import islice
+
+from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.memory import KnownPeer
+from edgeproxy.site.messages import Kind, Message
+from edgeproxy.site.probes import NODES, Probe, Rota
+
+# These are in ticks.
+OFFER_LIFE = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
+CALL_LIFE = 12
+TRIAL = 8  # For a new relay to carry an echo. It may have links and rules to make first.
+SHUN = 20  # For a relay that offered, and then carried nothing.
+PATIENCE = 4  # For a peer that is back from the dead to answer directly, before a relay is tried.
+SLOW_ROUND = 4
+
+WITNESSES = 4  # Members asked about one peer at a time.
+MAX_SEARCHES = 8  # Peers asked about in one tick.
+
+
+class Peer:
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.direct = Probe(member.name, member.address)
+        self.dead = False  # No path to it works.
+        self.relay = ""
+        self.detour: Probe | None = None  # Echoes through the relay, which test the path that flows take.
+        self.offers: dict[str, int] = {}  # By relay, the tick of its last offer.
+        self.shunned: dict[str, int] = {}  # By relay, until which tick.
+        self.offered_for = 0  # Ticks in a row with an offer and no direct answer.
+        self.called = ("", 0)  # The relay that it uses to reach this node, and until which tick.
+        self.asked_at = -SLOW_ROUND
+        self.turn = 0
+
+    @property
+    def answering(self) -> bool:
+        return (self.detour or self.direct).answering
+
+    @property
+    def in_doubt(self) -> bool:
+        """It has fallen silent, and its fate or its path will be settled in a moment."""
+        return not self.dead and not self.answering and (self.direct.answered or self.direct.dead)
+
+    def next_node(self, now: int) -> str:
+        """The relay that its frames go to, or "". Replies need one even before this node has chosen."""
+        caller, until = self.called
+        return self.relay or (caller if now < until and not self.direct.answering else "")
+
+
+class Peers:
+    def __init__(self, forget: Callable[[Probe], None]) -> None:
+        self.by_name: dict[str, Peer] = {}
+        self.rota = Rota(NODES)
+        self._forget = forget
+
+    def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
+        """`known` is what an earlier agent found out."""
+        for name, peer in list(self.by_name.items()):
+            if name not in roster.peers or roster.peers[name].address != peer.member.address:
+                self._set_relay(peer, "")
+                self._retire(self.by_name.pop(name).direct)
+        for name, member in roster.peers.items():
+            if name not in self.by_name:
+                self.by_name[name] = peer = Peer(member)
+                self.rota.hurry(peer.direct)
+                if (past := known.get(name)) and past.address == member.address:
+                    peer.direct.answered, peer.direct.dead = past.answered, past.dead or bool(past.relay)
+                    peer.dead = past.dead
+                    self._set_relay(peer, past.relay if past.relay in roster.peers else "")
+            self.by_name[name].member = member
+
+    def known(self) -> dict[str, KnownPeer]:
+        return {
+            name: KnownPeer(peer.member.address, peer.direct.answered, peer.dead, peer.relay)
+            for name, peer in self.by_name.items()
+        }
+
+    def hear(self, message: Message, now: int) -> None:
+        """Take an OFFER or a USE that ends at this node."""
+        if message.kind is Kind.OFFER:
+            self.by_name[message.target.name].offers[message.relay.name] = now
+        else:
+            self.by_name[message.origin.name].called = (message.relay.name, now + CALL_LIFE)
+
+    def decide(self, now: int) -> None:
+        """Settle each peer's fate and path, once the tick's probes are judged."""
+        for peer in self.by_name.values():
+            if peer.direct.dead:
+                self._choose_relay(peer, now)
+                peer.dead = not peer.relay or (peer.dead and not peer.answering)
+            elif peer.dead or peer.relay:
+                self._set_relay(peer, "")
+                peer.dead, peer.offered_for = False, 0
+
+    def messages(self, own: Member, now: int) -> list[Message]:
+        """What to send in this tick, each to its relay."""
+        due = [peer for peer in self.by_name.values() if self._needs_word(peer, now)]
+        if not due:
+            return []
+        reached = [peer.member for peer in self.by_name.values() if peer.direct.answering]
+        preferred = [member for member in reached if member.relays]
+        messages = []
+        for peer in sorted(due, key=lambda each: (each.dead, each.asked_at))[:MAX_SEARCHES]:
+            peer.asked_at, peer.turn = now, peer.turn + 1
+            relay = self.by_name[peer.relay].member if peer.relay else None
+            asked = _some(preferred, peer.turn)
+            if relay is None or not peer.answering:
+                offering = [member for member in reached if member.name in peer.offers]
+                asked = [*offering[:1], *asked, *_some(reached, peer.turn), *reached[:WITNESSES]]
+            elif relay.relays:
+                asked = []
+            witnesses = (each for each in dict.fromkeys(asked) if each not in (peer.member, relay))
+            messages += [Message(Kind.ASK, own, each, peer.member) for each in islice(witnesses, WITNESSES)]
+            if relay:
+                messages.append(Message(Kind.USE, own, relay, peer.member))
+        return messages
+
+    def _needs_word(self, peer: Peer, now: int) -> bool:
+        if peer.in_doubt or (peer.dead and (peer.offered_for or peer.relay)):
+            return True
+        return peer.direct.dead and now - peer.asked_at >= SLOW_ROUND
+
+    def _choose_relay(self, peer: Peer, now: int) -> None:
+        relay = self.by_name.get(peer.relay)
+        if peer.detour and (not relay or peer.detour.dead or peer.detour.misses >= TRIAL):
+            if not peer.detour.answered:
+                peer.shunned[peer.relay] = now + SHUN
+            self._set_relay(peer, "")
+            relay = None
+        peer.shunned = {name: until for name, until in peer.shunned.items() if now < until}
+        peer.offers = {name: at for name, at in peer.offers.items() if now - at <= OFFER_LIFE}
+        usable = (peer.offers.keys() & self.by_name.keys()) - peer.shunned.keys()
+        peer.offered_for = peer.offered_for + 1 if usable and not peer.direct.answering else 0
+        if peer.offered_for > (PATIENCE if peer.dead else 0):
+            best = min((self.by_name[name].member for name in usable), key=lambda m: (not m.relays, m.name))
+            if relay is None or best.relays > relay.member.relays:
+                self._set_relay(peer, best.name)
+
+    def _set_relay(self, peer: Peer, relay: str) -> None:
+        if peer.detour:
+            self._retire(peer.detour)
+        peer.relay, peer.detour = relay, None
+        if relay:
+            peer.detour = Probe(peer.member.name, peer.member.tunnel_address(4), eager=True)
+            self.rota.hurry(peer.detour)
+
+    def _retire(self, probe: Probe) -> None:
+        self.rota.remove(probe)
+        self._forget(probe)
+
+
+def _some(members: list[Member], turn: int) -> list[Member]:
+    """Two of them, and the next two at the next turn."""
+    return [members[(2 * turn + step) % len(members)] for step in (0, 1)] if members else []

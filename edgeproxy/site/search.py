@@ -1,0 +1,76 @@
+"""The socket on which agents find a relay."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+
+from edgeproxy.runtime.context import Context
+from edgeproxy.site import filters, messages, wire
+from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.messages import SEARCH_PORT, Kind, Message
+
+_MAX_AT_ONCE = 64  # Datagrams between turns of the loop.
+
+
+class Search:
+    def __init__(self, context: Context, heard: Callable[[Message], None]) -> None:
+        """`heard` gets each OFFER that ends here, and each USE that ends here or passes through."""
+        self._context, self._heard = context, heard
+        self._socket: socket.socket | None = None
+        self._own: Member | None = None
+        self._by_number: dict[int, Member] = {}
+
+    def follow(self, roster: Roster) -> None:
+        """Only a group of three or more can relay."""
+        own = roster.own if len(roster.peers) >= 2 else None
+        if own is None or (self._own and _any(self._own) != _any(own)):
+            self.close()
+            for address in ("0.0.0.0", "::"):
+                self._context.sockets.release(socket.SOCK_DGRAM, address, SEARCH_PORT)
+        self._own = own
+        self._by_number = {member.number: member for member in (own, *roster.peers.values()) if member}
+        self.listen()
+
+    def listen(self) -> None:
+        """Try again, if the port was taken."""
+        failure = None
+        if self._own and not self._socket:
+            try:
+                self._socket = self._context.sockets.listen(socket.SOCK_DGRAM, _any(self._own), SEARCH_PORT)
+                asyncio.get_running_loop().add_reader(self._socket.fileno(), self._receive)
+            except OSError as error:
+                failure = f"cannot listen: {error.strerror}; this node neither finds a relay nor is one"
+        self._context.problems.set("PortTaken", f"UDP port {SEARCH_PORT}", failure)
+
+    def send(self, message: Message, to: Member) -> None:
+        if self._socket and self._own:
+            with suppress(OSError):  # As good as lost on the way.
+                source = wire.source_option(self._own.address)
+                self._socket.sendmsg([message.encode()], source, 0, (to.address, SEARCH_PORT))
+
+    def close(self) -> None:
+        if self._socket:
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+            self._socket.close()
+            self._socket = None
+
+    def _receive(self) -> None:
+        assert self._socket and self._own
+        for datagram, sender in islice(filters.drain(self._socket), _MAX_AT_ONCE):
+            if message := messages.decode(datagram, sender, self._own, self._by_number):
+                self._handle(message)
+
+    def _handle(self, message: Message) -> None:
+        passing = message.relay == self._own
+        if passing:
+            self.send(message, message.route[-1])
+        elif message.kind is Kind.ASK:
+            self.send(message._replace(kind=Kind.OFFER), message.relay)
+        if message.kind is Kind.USE or (message.kind is Kind.OFFER and not passing):
+            self._heard(message)
+
+
+def _any(own: Member) -> str:
+    return "::" if ":" in own.address else "0.0.0.0"

@@ -1,0 +1,153 @@
+"""The raw sockets that probes go out on.
+
+Nothing here wakes the event loop: answers wait in the kernel until the next tick collects them.
+"""
+
+import errno
+import random
+import socket
+import struct
+from collections.abc import Collection
+from contextlib import suppress
+
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.model import HOP_FLAG
+from edgeproxy.site import filters, packets
+from edgeproxy.site.probes import Outcome, Probe
+
+_IP_PKTINFO = 8
+_BUFFER_BYTES = 1 << 20  # Probes to dead hosts stay charged to their socket while ARP tries, for 3 s.
+_NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+def source_option(address: str) -> list[tuple[int, int, bytes]]:
+    """What makes `sendmsg` send from this local address."""
+    if family_of(address) == 6:
+        return [(socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, packets.packed(address) + bytes(4))]
+    return [(socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("i4s4x", 0, packets.packed(address)))]
+
+
+class Wire:
+    def __init__(self) -> None:
+        self.sent = 0
+        self._tag = random.randrange(1, 0x10000)
+        self._probes: dict[int, Probe] = {}
+        self._last_number = 0
+        self._outcomes: dict[Probe, Outcome | None] = {}
+        self._hops: dict[Probe, int] = {}  # Of this tick's SYNs.
+        self._raw: dict[tuple[Family, str], socket.socket] = {}
+        self._guards: dict[tuple[Family, int], tuple[socket.socket, int]] = {}
+
+    def send(self, probe: Probe, hop: int = 0) -> None:
+        """Raises PermissionError without CAP_NET_RAW."""
+        if self._probes.get(probe.number) is not probe:
+            self._enrol(probe)
+        family = family_of(probe.address)
+        try:
+            self._socket(family, "errors")
+        except OSError as error:
+            self.void(probe)  # This host has no IPv6, say.
+            if isinstance(error, PermissionError):
+                raise
+            return
+        try:
+            if probe.port:
+                if not (probe.source and probe.answering):
+                    probe.source = _source_towards(probe.address, hop)
+                self._hops[probe] = hop
+                self._send_segment(probe, hop, packets.SYN)
+            else:
+                echo = packets.echo(family, self._tag, probe.number)
+                self._socket(family, "echo").sendto(echo, (probe.address, 0))
+            self.sent += 1
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                self.void(probe)  # Any other error, such as a lost route, is as good as silence.
+
+    def void(self, *probes: Probe) -> None:
+        """These were not sent, so their silence tells nothing."""
+        self._outcomes.update(dict.fromkeys(probes))
+
+    def forget(self, probe: Probe) -> None:
+        if self._probes.get(probe.number) is probe:
+            del self._probes[probe.number]
+
+    def collect(self) -> dict[Probe, Outcome | None]:
+        """What has come in since the last call. None stands for a probe that could not be sent."""
+        outcomes, self._outcomes = self._outcomes, {}
+        hops, self._hops = self._hops, {}
+        for (family, kind), sock in self._raw.items():
+            read = packets.read_segment if kind == "tcp" else packets.read_icmp
+            for packet, sender in filters.drain(sock):
+                answer = read(family, packet, sender, self._tag)
+                probe = self._probes.get(answer.number) if answer else None
+                if not answer or not probe or probe.address != answer.address:
+                    continue
+                if outcomes.get(probe) is not Outcome.ANSWER:
+                    outcomes[probe] = answer.outcome
+                if answer.outcome is Outcome.ANSWER and probe in hops:
+                    with suppress(OSError):
+                        self._send_segment(probe, hops[probe], packets.RST)
+        return outcomes
+
+    def close(self) -> None:
+        for sock in (*self._raw.values(), *(guard for guard, _ in self._guards.values())):
+            sock.close()
+        self._raw, self._guards, self._hops, self._outcomes = {}, {}, {}, {}
+
+    def keep_guards(self, hops: Collection[int]) -> None:
+        """Give up the source ports of all other hops."""
+        for key in [key for key in self._guards if key[1] and key[1] not in hops]:
+            self._guards.pop(key)[0].close()
+
+    def _enrol(self, probe: Probe) -> None:
+        while True:
+            self._last_number = self._last_number % packets.MAX_NUMBER + 1
+            if self._probes.setdefault(self._last_number, probe) is probe:
+                probe.number = self._last_number
+                return
+
+    def _send_segment(self, probe: Probe, hop: int, flag: int) -> None:
+        family = family_of(probe.address)
+        sock, source = self._socket(family, "tcp"), (probe.source, self._source_port(family, hop))
+        segment = packets.segment(source, (probe.address, probe.port), self._tag, probe.number, flag)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, hop and HOP_FLAG | hop)
+        sock.sendmsg([segment], source_option(probe.source), 0, (probe.address, 0))
+
+    def _source_port(self, family: Family, hop: int) -> int:
+        """One for each hop, so that conntrack tells apart two pods that have the same address.
+
+        A listener that drops everything holds the port. Without it the kernel would answer each SYN-ACK
+        with a reset of its own, which takes no hop and would go to the wrong pod.
+        """
+        if (family, hop) not in self._guards:
+            guard = socket.socket(packets.socket_family(family), socket.SOCK_STREAM)
+            filters.accept_nothing(guard)
+            guard.listen(0)
+            self._guards[family, hop] = guard, guard.getsockname()[1]
+        return self._guards[family, hop][1]
+
+    def _socket(self, family: Family, kind: str) -> socket.socket:
+        """Errors have a socket of their own, so that a flood of them cannot crowd out the answers."""
+        if (family, kind) not in self._raw:
+            icmp = socket.IPPROTO_ICMPV6 if family == 6 else socket.IPPROTO_ICMP
+            protocol, words = {
+                "tcp": (socket.IPPROTO_TCP, {8: self._tag}),
+                "echo": (icmp, {0: packets.ECHO_REPLY[family] << 8, 4: self._tag}),
+                "errors": (icmp, {0: int.from_bytes(packets.NO_NEIGHBOUR[family])}),
+            }[kind]
+            sock = socket.socket(
+                packets.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol
+            )
+            filters.accept_only(sock, words, after_ipv4_header=family == 4)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            self._raw[family, kind] = sock
+        return self._raw[family, kind]
+
+
+def _source_towards(address: str, hop: int) -> str:
+    with socket.socket(packets.socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
+        if hop:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, HOP_FLAG | hop)
+        sock.connect((address, 9))  # This only looks up the route.
+        return str(sock.getsockname()[0])
