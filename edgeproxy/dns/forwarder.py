@@ -1,0 +1,153 @@
+"""Outside names: from the cache, from the upstreams, or stale when those are gone."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from edgeproxy.dns import message as m
+from edgeproxy.dns import resolv_conf
+from edgeproxy.dns.cache import FAILED, Cache, Resolved
+from edgeproxy.dns.message import Question
+from edgeproxy.dns.stats import DnsStats
+from edgeproxy.dns.upstreams import Upstreams, is_probe
+from edgeproxy.runtime.config import DnsConfig
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.tasks import Wakeup
+from edgeproxy.scope.dns_addresses import DNS_PORT
+
+MAX_IN_FLIGHT = 256  # Questions for each suffix, so that a dead uplink cannot starve a site's own domain.
+STALE_AFTER = 0.5  # Seconds that a client waits for a fresh answer where a stale one is at hand.
+CHECK_INTERVAL = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Forwarder:
+    def __init__(self, config: DnsConfig, problems: Problems, stats: DnsStats) -> None:
+        self._config, self._problems, self._stats = config, problems, stats
+        self._cache = Cache()
+        self._wakeup = Wakeup()
+        self._flights: dict[Question, asyncio.Future[Resolved]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._own_addresses = config.addresses
+        self._no_upstream = ""  # Why the default list is empty.
+        self._default = Upstreams((), problems, self._wakeup)
+        self._default.replace(dict.fromkeys(config.upstreams))
+        self._groups = [self._default]
+        for suffix, addresses in config.stub_domains.items():
+            self._groups.append(Upstreams(m.name_of(suffix), problems, self._wakeup))
+            self._groups[-1].replace(dict.fromkeys(addresses))
+        self._groups.sort(key=lambda group: -len(group.suffix))
+
+    def resolve(self, question: Question, can_wait: bool = True) -> Resolved | asyncio.Future[Resolved]:
+        """Identical questions share one future, which always gets a result."""
+        now = time.monotonic()
+        held = self._cache.get(question, now)
+        if held and not held.stale:
+            return held
+        fallback = held or FAILED
+        if is_probe(question):
+            for group in self._groups:
+                group.note_returned(question)
+            return FAILED
+        if (flight := self._flights.get(question)) is None:
+            group = next(each for each in self._groups if m.is_within(question.name, each.suffix))
+            if not group.members:  # Said only now: a node that never asks for outside names needs none.
+                self._problems.report("NoUpstream", str(self._config.resolv_conf), self._no_upstream)
+            if not (usable := group.usable) or self._cache.failed_lately(question, now):
+                return fallback
+            if group.in_flight == MAX_IN_FLIGHT:
+                self._stats.overloads += 1
+                return fallback
+            flight = self._flights[question] = asyncio.get_running_loop().create_future()
+            group.in_flight += 1
+            self._start(self._fly(question, group, flight, fallback), "dns forward")
+            if held and usable[0].silent:
+                flight.set_result(held)  # No use waiting. The refresh goes on behind.
+        if flight.done():
+            return flight.result()
+        if not can_wait:
+            self._stats.overloads += 1
+            return fallback
+        return flight
+
+    def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
+        self._own_addresses = addresses
+        for group in self._groups:
+            group.exclude({(address, DNS_PORT) for address in addresses})
+
+    def read_resolv_conf(self) -> None:
+        """An empty or missing file, as while a DHCP lease is lost, leaves the last servers in use."""
+        if self._config.upstreams:
+            return
+        try:
+            with self._config.resolv_conf.open("rb") as file:
+                servers = resolv_conf.name_servers(file.read(resolv_conf.MAX_FILE_SIZE))
+            cause = "it has no nameserver line"
+        except OSError as error:
+            servers, cause = (), error.strerror or "it cannot be read"
+        self._no_upstream = f"{cause}, so outside names fail; mend it, or give --upstream"
+        if servers and servers != tuple(each.address for each in self._default.members):
+            log.info("DNS upstreams: %s", ", ".join(host for host, _ in servers))
+            self._default.replace(servers)
+            self.set_own_addresses(self._own_addresses)
+            self._cache.expire(time.monotonic())
+            self._problems.clear("NoUpstream", str(self._config.resolv_conf))
+
+    async def run(self) -> None:
+        """Follow resolv.conf, and probe the upstreams that are new or in doubt."""
+        loop = asyncio.get_running_loop()
+        while True:
+            for group in self._groups:
+                for upstream in group.members:
+                    if (
+                        upstream.probe_at is not None
+                        and upstream.probe_at <= loop.time()
+                        and not upstream.own
+                    ):
+                        upstream.probe_at = float("inf")
+                        self._start(group.probe(upstream), "dns probe")
+            await self._wakeup.wait(CHECK_INTERVAL)
+            self.read_resolv_conf()
+
+    async def close(self) -> None:
+        """Whoever still waits gets a stale answer or SERVFAIL."""
+        await asyncio.sleep(0)  # A task that is cancelled before its first step runs no `finally`.
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _fly(
+        self, question: Question, group: Upstreams, flight: asyncio.Future[Resolved], outcome: Resolved
+    ) -> None:
+        def land() -> None:
+            if not flight.done():
+                flight.set_result(outcome)
+
+        timer = flight.get_loop().call_later(STALE_AFTER, land) if outcome.stale else None
+        self._stats.forwarded += 1
+        try:
+            if answer := await group.ask(question):
+                outcome = self._cache.put(question, answer, time.monotonic())
+            else:
+                self._stats.upstream_failures += 1
+                self._cache.note_failure(question, time.monotonic())
+        finally:
+            if timer:
+                timer.cancel()
+            group.in_flight -= 1
+            del self._flights[question]
+            land()
+
+    def _start(self, job: Coroutine[Any, Any, None], name: str) -> None:
+        """These outlive `run`, so that a handover loses no answer."""
+        task = asyncio.create_task(job, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._problems.report("InternalError", f"task {task.get_name()!r}", repr(error))

@@ -1,0 +1,179 @@
+"""From a query's bytes to its reply's, whatever the transport."""
+
+import asyncio
+import random
+import time
+from functools import partial
+
+from msgspec import structs
+
+from edgeproxy.cluster import records
+from edgeproxy.dns import message as m
+from edgeproxy.dns.cache import Resolved
+from edgeproxy.dns.decode import MalformedError, read_query
+from edgeproxy.dns.encode import Reply, pack_rejection
+from edgeproxy.dns.forwarder import Forwarder
+from edgeproxy.dns.message import Answer, Query, Question
+from edgeproxy.dns.packed import PackedReplies
+from edgeproxy.dns.reverse import addresses_of
+from edgeproxy.dns.services import TTL
+from edgeproxy.dns.stats import DnsStats
+from edgeproxy.dns.zone import ABSENCES, APEX, GROUPS, Referral, Topic, Zone
+from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.view import View
+
+MAX_WAITING = 2048  # Queries that wait for an upstream.
+
+SILENCE = b""
+
+_OUTSIDE = "outside"  # The topic of replies with an upstream's records, whose TTLs count down.
+_BODY_HEADER = m.HEADER_SIZE - m.ID_SIZE
+_MAX_SHAPES = 1024
+
+
+class Responder:
+    def __init__(self, view: View, zone: Zone, forwarder: Forwarder, stats: DnsStats) -> None:
+        self.packed = PackedReplies()
+        self.waiting = 0
+        self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats
+        self._denials: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
+        self._countdown: asyncio.TimerHandle | None = None
+        zone.set_serial(int(time.time()))
+        for scoped in view.services.values():
+            self._service_changed(None, scoped)
+        view.observers.append(self._service_changed)
+        view.store.observers.append(self._object_changed)
+
+    def respond(self, body: bytes, tcp: bool = False) -> bytes | asyncio.Future[bytes]:
+        """Query and reply both lack the ID. The result is a future only if an upstream must be heard."""
+        if not tcp and (rotations := self.packed.rotating.get(body)):
+            return next(rotations)
+        if len(body) < _BODY_HEADER or body[0] & 0x80:  # Replying to a reply could go on for ever.
+            self._stats.malformed += 1
+            return SILENCE
+        try:
+            query = read_query(body)
+        except MalformedError:
+            self._stats.malformed += 1
+            return pack_rejection(body)
+        limit = m.MAX_TCP_SIZE if tcp else query.udp_size or m.PLAIN_UDP_SIZE
+        if query.error:
+            return Reply(query, Answer(query.error), limit).body
+        zone = self._zone
+        topics: list[Topic] = []
+        found = zone.lookup(query.name, query.type, topics)
+        keep = not tcp and self._view.complete
+        if found is zone.nxdomain or found is zone.nodata:
+            reply = self._denial(query, found)
+            if keep:
+                self.packed.remember(body, reply, len(reply), topics)
+            return reply
+        if isinstance(found, Answer):
+            return self._pack(query, found, limit, None, body, topics if keep else None)
+        question = Question(found.name, query.type, query.dnssec_ok, bool(query.flags & m.CD))
+        outcome = self._forwarder.resolve(question, can_wait=self.waiting < MAX_WAITING)
+        if isinstance(outcome, Resolved):
+            return self._complete(query, found, limit, outcome, body, topics if keep else None)
+        later: asyncio.Future[bytes] = outcome.get_loop().create_future()
+        outcome.add_done_callback(partial(self._heard, query, found, limit, later))
+        self.waiting += 1
+        return later
+
+    def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
+        self._zone.own_addresses = addresses
+        self.packed.forget(APEX)
+
+    def _denial(self, query: Query, denial: Answer) -> bytes:
+        """Six of the eight queries of an outside lookup end here, often for names never seen before.
+
+        The SOA points into the question, so the bytes around that depend only on its length and the flags.
+        """
+        shape = denial.rcode, len(query.question), query.flags, query.udp_size, query.dnssec_ok
+        if around := self._denials.get(shape):
+            return query.question.join(around)
+        # Labels before the zone are blanked: `dns` there would be pointed at, and other names lack it.
+        inside = len(query.name) - len(self._zone.origin)
+        blanked = (*("?" * len(label) for label in query.name[:inside]), *self._zone.origin)
+        reply = Reply(structs.replace(query, name=blanked), denial, m.PLAIN_UDP_SIZE).body
+        if len(self._denials) == _MAX_SHAPES:
+            self._denials.clear()
+        self._denials[shape] = reply[:_BODY_HEADER], reply[_BODY_HEADER + len(query.question) :]
+        return reply
+
+    def _pack(
+        self,
+        query: Query,
+        answer: Answer,
+        limit: int,
+        ttl: int | None,
+        body: bytes,
+        topics: list[Topic] | None,
+    ) -> bytes:
+        """With `topics`, the reply is also kept for the next query like `body`."""
+        if answer.rcode == m.SERVFAIL:
+            self._stats.failures += 1
+            topics = None
+        reply = Reply(query, answer, limit, ttl)
+        # A random start spreads even those clients whose queries are never twice the same.
+        rotations = reply.rotations(random.getrandbits(16))
+        if topics:
+            ring = 512 + 56 * len(answer.records) if rotations else 0
+            self.packed.remember(body, rotations or reply.body, len(reply.body) + ring, topics)
+        return next(rotations) if rotations else reply.body
+
+    def _complete(
+        self,
+        query: Query,
+        referral: Referral,
+        limit: int,
+        outside: Resolved,
+        body: bytes = b"",
+        topics: list[Topic] | None = None,
+    ) -> bytes:
+        self._stats.stale_answers += outside.stale
+        if topics is None or outside.stale or outside.ttl < 2:
+            topics = None
+        else:  # Kept for a second at most, after which its TTL has moved on.
+            topics.append(_OUTSIDE)
+            self._countdown = self._countdown or asyncio.get_running_loop().call_later(1, self._count_down)
+        ttl = min(outside.ttl, TTL) if referral.aliases else outside.ttl
+        return self._pack(query, referral.completed(outside.answer), limit, ttl, body, topics)
+
+    def _heard(
+        self,
+        query: Query,
+        referral: Referral,
+        limit: int,
+        later: asyncio.Future[bytes],
+        outcome: asyncio.Future[Resolved],
+    ) -> None:
+        self.waiting -= 1
+        later.set_result(self._complete(query, referral, limit, outcome.result()))
+
+    def _count_down(self) -> None:
+        self._countdown = None
+        self.packed.forget(_OUTSIDE)
+
+    def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
+        scoped = new or old
+        assert scoped is not None
+        key, before, after = scoped.service.key, addresses_of(old), addresses_of(new)
+        self._zone.reverse.update(key, before, after)
+        if self.packed.size:
+            for topic in (key if old else ABSENCES, *before, *after):
+                self.packed.forget(topic)
+        self._advance_serial()
+
+    def _object_changed(self, old: records.Record | None, new: records.Record | None) -> None:
+        record = new or old
+        if isinstance(record, records.Namespace):
+            self.packed.forget(record.key if old else ABSENCES)
+            self._advance_serial()
+        elif isinstance(record, records.Node):
+            self.packed.forget(GROUPS)
+
+    def _advance_serial(self) -> None:
+        if (now := int(time.time())) != self._zone.serial:
+            self._zone.set_serial(now)
+            self._denials.clear()
+            self.packed.forget(APEX)

@@ -1,0 +1,70 @@
+"""From an address back to its names."""
+
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address
+
+from edgeproxy.cluster.records import Key
+from edgeproxy.dns.message import Name, is_valid
+from edgeproxy.dns.services import label_of
+from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.view import View
+
+MAX_SERVICES = 256  # That one reverse lookup reads. It bounds the work where a pod backs thousands.
+
+_HEX_DIGITS = frozenset("0123456789abcdef")
+
+
+def address_of(name: Name) -> str | None:
+    """The address that a whole reverse name spells, in canonical form."""
+    if len(name) == 6 and name[4:] == ("in-addr", "arpa"):
+        with suppress(ValueError):
+            return str(IPv4Address(".".join(name[3::-1])))
+    if len(name) == 34 and name[32:] == ("ip6", "arpa") and _HEX_DIGITS.issuperset(name[:32]):
+        return str(IPv6Address(int("".join(name[31::-1]), 16)))
+    return None
+
+
+def addresses_of(scoped: ScopedService | None) -> set[str]:
+    if scoped is None or scoped.service.type == "ExternalName":
+        return set()
+    ready = {endpoint.address for pool in scoped.pools for endpoint in pool.endpoints if endpoint.ready}
+    return ready.union(scoped.service.cluster_ips)
+
+
+class ReverseIndex:
+    """Which Services have each address: the only thing that DNS stores for every endpoint."""
+
+    def __init__(self) -> None:
+        # The strings are the view's own, and a lone Service needs no list: about 40 bytes an address.
+        self._services: dict[str, Key | list[Key]] = {}
+
+    def update(self, key: Key, old: set[str], new: set[str]) -> None:
+        services = self._services
+        for address in old - new:
+            held = services.pop(address)
+            if isinstance(held, list):
+                held.remove(key)
+                services[address] = held if len(held) > 1 else held[0]
+        for address in new - old:
+            held = services.setdefault(address, key)
+            if isinstance(held, list):
+                held.append(key)
+            elif held is not key:
+                services[address] = [held, key]
+
+    def names_of(self, address: str, view: View, origin: Name) -> list[Name]:
+        """A ClusterIP's Service alone, or else every endpoint's name, those with a hostname first."""
+        held = self._services.get(address, [])
+        ranked: list[tuple[int, Name]] = []
+        for key in sorted(held)[:MAX_SERVICES] if isinstance(held, list) else [held]:
+            scoped, service_name = view.services[key], (key[1], key[0], "svc", *origin)
+            if address in scoped.service.cluster_ips:
+                ranked = [(0, service_name)]
+                break
+            ranked += (
+                (not endpoint.hostname, (label_of(endpoint), *service_name))
+                for pool in scoped.pools
+                for endpoint in pool.endpoints
+                if endpoint.ready and endpoint.address == address
+            )
+        return [name for _, name in sorted(set(ranked)) if is_valid(name)]

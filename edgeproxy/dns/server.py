@@ -1,0 +1,122 @@
+"""The DNS half of the agent: its parts, and a pair of listeners on each of its addresses."""
+
+import asyncio
+import socket
+from contextlib import ExitStack
+
+from edgeproxy.cluster.records import Record, Service
+from edgeproxy.dns.forwarder import Forwarder
+from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.services import alias_target
+from edgeproxy.dns.stats import DnsStats
+from edgeproxy.dns.tcp import TcpConnection
+from edgeproxy.dns.udp import UdpListener
+from edgeproxy.dns.zone import Zone
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.problems import ObjectRef
+from edgeproxy.runtime.tasks import Wakeup, run_together
+from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, dns_addresses
+
+DRAIN_SECONDS = 2.0
+RETRY_SECONDS = 2.0  # For a port that something else holds.
+_BACKLOG = 1024
+
+
+class DnsServer:
+    def __init__(self, context: Context) -> None:
+        self.stats = DnsStats()
+        self.listening = False  # On every address that it should.
+        self._context, self._config = context, context.config.dns
+        self._forwarder = Forwarder(self._config, context.problems, self.stats)
+        zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
+        self._responder = Responder(context.view, zone, self._forwarder, self.stats)
+        self._addresses: tuple[str, ...] = ()
+        self._listeners: dict[str, ExitStack] = {}
+        self._connections: set[TcpConnection] = set()
+        self._wakeup = Wakeup()
+        context.store.on_synced.append(self._wakeup)
+        context.store.observers.append(self._object_changed)
+        for service in context.store.services.values():
+            self._object_changed(None, service)
+
+    async def run(self) -> None:
+        """Cancelling it stops the listeners. Queries in flight and open connections are still answered."""
+        self._forwarder.read_resolv_conf()
+        try:
+            await run_together({"dns listeners": self._listen(), "dns upstreams": self._forwarder.run()})
+        finally:
+            self.listening = False
+            while self._listeners:
+                self._listeners.popitem()[1].close()
+
+    async def close(self) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + DRAIN_SECONDS
+        while (self._responder.waiting or self._connections) and loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await self._forwarder.close()
+        await asyncio.sleep(0.001)  # For the last replies to be written.
+        for connection in list(self._connections):
+            connection.abort()
+
+    async def _listen(self) -> None:
+        context = self._context
+        while True:
+            wanted = dns_addresses(context.store, self._config.addresses, self._config.kube_dns_takeover)
+            for address in set(self._addresses).difference(wanted):
+                self._give_up(address)
+            self._addresses = wanted
+            self._forwarder.set_own_addresses(wanted)
+            self._responder.set_own_addresses(wanted)
+            for address in wanted:
+                if address not in self._listeners:
+                    await self._open(address)
+            self.listening = len(self._listeners) == len(wanted)
+            await self._wakeup.wait(None if self.listening else RETRY_SECONDS)
+
+    async def _open(self, address: str) -> None:
+        sockets, loop = self._context.sockets, asyncio.get_running_loop()
+        try:
+            with ExitStack() as opened:
+                stream = opened.enter_context(sockets.listen(socket.SOCK_STREAM, address, DNS_PORT))
+                datagram = sockets.listen(socket.SOCK_DGRAM, address, DNS_PORT)
+                opened.callback(UdpListener(datagram, self._responder, self.stats).close)
+                server = await loop.create_server(self._new_connection, sock=stream, backlog=_BACKLOG)
+                opened.callback(server.close)
+                self._listeners[address] = opened.pop_all()
+        except OSError as error:
+            self._release(address)  # A socket that nobody reads would leave its clients hanging.
+            advice = "free port 53 there (a server on 0.0.0.0 holds it too), or give --no-dns"
+            self._context.problems.report("DnsPortUnavailable", address, f"{error.strerror}; {advice}")
+        else:
+            self._context.problems.clear("DnsPortUnavailable", address)
+
+    def _give_up(self, address: str) -> None:
+        if listeners := self._listeners.pop(address, None):
+            listeners.close()
+        self._release(address)
+        self._context.problems.clear("DnsPortUnavailable", address)
+
+    def _release(self, address: str) -> None:
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM):
+            self._context.sockets.release(kind, address, DNS_PORT)
+
+    def _new_connection(self) -> TcpConnection:
+        return TcpConnection(self._responder, self.stats, self._connections)
+
+    def _object_changed(self, old: Record | None, new: Record | None) -> None:
+        service = new or old
+        if not isinstance(service, Service):
+            return
+        if service.key == KUBE_DNS:
+            self._wakeup()
+        if any(isinstance(each, Service) and each.type == "ExternalName" for each in (old, new)):
+            unusable = service is new and service.type == "ExternalName" and alias_target(service) is None
+            self._context.problems.set(
+                "UnusableExternalName",
+                ObjectRef("Service", service.namespace, service.name, service.uid),
+                f"externalName {service.external_name[:80]!r} is not a host name, so the Service's name does"
+                " not resolve; for an IP address, use a headless Service with an EndpointSlice"
+                if unusable
+                else None,
+            )

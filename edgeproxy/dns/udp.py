@@ -1,0 +1,77 @@
+"""The UDP listener. A repeated query costs one slice, one dict lookup and one copy."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from functools import partial
+
+from edgeproxy.dns.batch import SLOTS, Batch, recvmmsg, sendmmsg
+from edgeproxy.dns.message import ID_SIZE
+from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.stats import DnsStats
+
+_BUFFER_SIZE = 1 << 20  # Some 2,500 queries: a burst waits here while the loop does other work.
+_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
+
+
+class UdpListener:
+    """It owns the socket, which must not block."""
+
+    def __init__(self, sock: socket.socket, responder: Responder, stats: DnsStats) -> None:
+        self._socket, self._descriptor = sock, sock.fileno()
+        self._responder, self._stats = responder, stats
+        self._batch = Batch(sock.family)
+        self._owed = 0  # Replies that wait for an upstream.
+        self._reading = True
+        for forced, capped in ((_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF)):
+            try:
+                sock.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_SIZE)
+            except PermissionError:
+                sock.setsockopt(socket.SOL_SOCKET, capped, _BUFFER_SIZE)
+        asyncio.get_running_loop().add_reader(self._descriptor, self._read)
+
+    def close(self) -> None:
+        """Read no more. The socket stays open until the replies that are owed have gone."""
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        self._reading = False
+        if not self._owed:
+            self._socket.close()
+
+    def _read(self) -> None:
+        batch = self._batch
+        count = recvmmsg(self._descriptor, batch.incoming, SLOTS, 0, None)
+        if count <= 0:
+            return
+        self._stats.udp_queries += count
+        data, query_sizes, reply_sizes = batch.data, batch.query_sizes, batch.reply_sizes
+        packed, unsent = self._responder.packed.fixed, 0
+        for slot, start, body in batch.first[count]:
+            query = data[body : start + query_sizes[slot]]
+            reply = packed.get(query)
+            if reply is None:
+                outcome = self._responder.respond(query)
+                if not (isinstance(outcome, bytes) and outcome):
+                    # sendmmsg cannot skip a slot, so those before this one go now.
+                    self._send(unsent, slot)
+                    unsent = slot + 1
+                    if not isinstance(outcome, bytes):
+                        self._owed += 1
+                        outcome.add_done_callback(partial(self._pay, data[start:body], batch.client(slot)))
+                    continue
+                reply = outcome
+            size = len(reply)
+            data[body : body + size] = reply
+            reply_sizes[slot] = size + ID_SIZE
+        self._send(unsent, count)
+
+    def _send(self, first: int, end: int) -> None:
+        while first < end:
+            sent = sendmmsg(self._descriptor, self._batch.outgoing[first], end - first, 0)
+            first += sent if sent > 0 else 1  # One client that cannot be reached must not cost the others.
+
+    def _pay(self, query_id: bytes, client: tuple[str | int, ...], reply: asyncio.Future[bytes]) -> None:
+        with suppress(OSError):
+            self._socket.sendto(query_id + reply.result(), client)
+        self._owed -= 1
+        if not self._reading and not self._owed:
+            self._socket.close()
