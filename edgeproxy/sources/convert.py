@@ -50,7 +50,9 @@ def shared(value: tuple[_T, ...]) -> tuple[_T, ...]:
 def service(source: wire.Service, skipped: list[str]) -> tuple[Service]:
     meta, spec = source.metadata, source.spec or wire.ServiceSpec()
     kind = _one_of(spec.type, "spec.type", _SERVICE_TYPES)
-    written = [each for each in spec.cluster_ips or [spec.cluster_ip] if each and kind != "ExternalName"]
+    written = [
+        each for each in spec.cluster_ips or [spec.cluster_ip or ""] if each and kind != "ExternalName"
+    ]
     headless = written[:1] == ["None"]
     balancer = source.status.load_balancer if source.status and kind == "LoadBalancer" else None
     ingress = (balancer.ingress if balancer else None) or ()

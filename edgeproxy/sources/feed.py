@@ -1,11 +1,14 @@
 """The agent's one way to cluster state."""
 
-import asyncio
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import run_together
+from edgeproxy.sources.cache.keeper import CacheKeeper
+from edgeproxy.sources.cni_results import CniResults
 from edgeproxy.sources.freshness import Freshness
 
 
@@ -25,6 +28,8 @@ class _Source(Protocol):
     def description(self) -> str: ...
     @property
     def platform(self) -> str: ...
+    @property
+    def ca_file(self) -> Path | None: ...
     async def run(self) -> None: ...
     async def read_once(self) -> None: ...
     async def create(self, path: str, body: object) -> bool: ...
@@ -36,7 +41,7 @@ def _source(context: Context, freshness: Freshness) -> _Source:
         from edgeproxy.sources.manifests.source import ManifestSource
 
         return ManifestSource(context, freshness, root)
-    from edgeproxy.sources.api.source import ApiSource
+    from edgeproxy.sources.api_source import ApiSource
 
     return ApiSource(context, freshness)
 
@@ -45,17 +50,20 @@ class Feed:
     def __init__(self, context: Context) -> None:
         self._freshness = Freshness()
         self._source = _source(context, self._freshness)
+        self._cache = CacheKeeper(context, self._freshness, self._source.ca_file)
+        self._cni_results = CniResults(context)
 
     def load_cache(self) -> bool:
         """Fill the store from disk, and say whether that worked."""
-        return False
+        self._cni_results.load()  # First, so that no cached address of a renumbered pod is ever used.
+        return self._cache.load()
 
     async def run(self) -> None:
-        await self._source.run()
+        await run_together({"source": self._source.run(), "CNI results": self._cni_results.run()})
 
     async def keep_cache(self) -> None:
         """Only the leader runs this. It writes what is pending when it is cancelled."""
-        await asyncio.Event().wait()
+        await self._cache.run()
 
     def status(self) -> SourceStatus:
         fresh, source = self._freshness, self._source

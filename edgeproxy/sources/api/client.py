@@ -46,11 +46,9 @@ class Client:
         connection = self._take_idle() or await self._connect(credentials)
         self._busy.add(connection)
         try:
-            code, fields = await connection.request(
-                "POST" if post else "GET", target, headers, post, REPLY_SECONDS
-            )
+            code = await connection.request("POST" if post else "GET", target, headers, post, REPLY_SECONDS)
             if not 200 <= code < 300:
-                retry_after = fields.get(b"retry-after", b"").decode("latin-1")
+                retry_after = connection.headers.get(b"retry-after", b"").decode("latin-1")
                 raise StatusError(
                     code, _message(await read_some(connection, limits.ERROR_BYTES)), retry_after
                 )
@@ -69,6 +67,11 @@ class Client:
         finally:
             self._busy.remove(connection)
             self._release(connection)
+
+    def drop_all(self) -> None:
+        """Make every request in progress fail."""
+        for connection in self._busy:
+            connection.close()
 
     def close(self) -> None:
         for connection in list(self._idle):

@@ -30,9 +30,9 @@ class Connection:
     def __init__(self, server: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.server = server
         self.relaxed = False
+        self.headers: dict[bytes, bytes] = {}  # Of the last reply, with names in lower case.
         self._reader, self._writer = reader, writer
         self._http = h11.Connection(h11.CLIENT)
-        self._gzipped = False
         self._set(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._set(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         self.set_relaxed(False)
@@ -62,8 +62,8 @@ class Connection:
 
     async def request(
         self, method: str, target: str, headers: dict[str, str], body: bytes, patience: float
-    ) -> tuple[int, dict[bytes, bytes]]:
-        """Return the reply's status and headers. `patience` is the longest silence, in seconds."""
+    ) -> int:
+        """Return the reply's status. `patience` is the longest silence, in seconds."""
         url = urlsplit(self.server)
         fields = [("Host", url.netloc.rpartition("@")[2]), *headers.items()]
         if body:
@@ -81,13 +81,12 @@ class Connection:
             raise _link_error(ConnectionResetError()) from None
         while not isinstance(reply := await self._next(patience), h11.Response):
             pass
-        received = dict(reply.headers)
-        self._gzipped = received.get(b"content-encoding") == b"gzip"
-        return reply.status_code, received
+        self.headers = dict(reply.headers)
+        return reply.status_code
 
     async def body(self, patience: float) -> AsyncIterator[bytes]:
         """The reply's body, unzipped, in small pieces."""
-        inflater = zlib.decompressobj(_GZIP) if self._gzipped else None
+        inflater = zlib.decompressobj(_GZIP) if self.headers.get(b"content-encoding") == b"gzip" else None
         while isinstance(event := await self._next(patience), h11.Data):
             if inflater is None:
                 yield event.data

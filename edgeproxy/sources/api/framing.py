@@ -32,7 +32,9 @@ class Event(Struct, gc=False):
     object: Raw
 
 
-_page, _items, _event = (msgspec.json.Decoder(shape) for shape in (_Page, list[Raw], Event))
+_page = msgspec.json.Decoder(_Page)
+_items = msgspec.json.Decoder(list[Raw])
+_event = msgspec.json.Decoder(Event)
 
 
 class ListSplitter:
@@ -64,7 +66,7 @@ class ListSplitter:
 
     def finish(self) -> tuple[list[Raw], ListMeta]:
         try:
-            page: _Page = _page.decode(self._head + self._buffer)
+            page = _page.decode(self._head + self._buffer)
         except UNREADABLE:
             raise BadReplyError("the reply is not a Kubernetes list in JSON") from None
         return page.items or [], page.metadata or ListMeta()
@@ -81,7 +83,7 @@ class ListSplitter:
             if (cut := buffer.rfind(self._opening, 1, cut)) < 0:
                 break
             try:
-                items: list[Raw] = _items.decode(b"[%b0]" % buffer[:cut])  # The 0 follows the last comma.
+                items = _items.decode(b"[" + buffer[:cut] + b"0]")  # The 0 follows the last comma.
             except UNREADABLE:
                 continue
             del buffer[:cut]
@@ -102,7 +104,7 @@ class EventSplitter:
             line, self._partial = self._partial, bytearray()
             if line.strip():
                 try:
-                    event: Event = _event.decode(line)
+                    event = _event.decode(line)
                 except UNREADABLE:
                     raise BadReplyError("a watch event is not readable JSON") from None
                 yield event

@@ -17,7 +17,7 @@ def number_of(version: str | None) -> int:
 
 async def sample(client: Client) -> ListMeta:
     """The cheapest request that tells the server's present version."""
-    return await read_page(client, Query(NAMESPACES, metadata_only=True), {"limit": "1"}, lambda _: None)
+    return await read_page(client, Query(NAMESPACES), {"limit": "1"}, lambda _: None)
 
 
 class History:

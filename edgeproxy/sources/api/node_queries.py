@@ -61,7 +61,7 @@ def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool
 
 
 def _members(groups: list[str], keys: tuple[str, ...]) -> list[str]:
-    """Selectors cannot say "or", so each group label has one, which leaves out what the earlier ones match."""
+    """Selectors cannot say "or", so each group label has one, less what the earlier ones match."""
     values = f"({','.join(groups)})"
     return [
         ",".join([f"{key} in {values}", *(f"{earlier} notin {values}" for earlier in keys[:index])])

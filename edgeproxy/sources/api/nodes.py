@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 
-from edgeproxy.cluster.records import Key, Node, Record
+from edgeproxy.cluster.records import Key, Namespace, Node, Record, Service
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.tiers import Tier
@@ -65,7 +65,7 @@ class NodeWatches:
         self._asked: Counter[Tier] = Counter()  # By objects in the store, and by those that wait at the gate.
         self._served: set[Tier] = set()
         self._settled = asyncio.Condition()
-        for record in (*self._store.services.values(), *self._store.namespaces.values()):
+        for record in (*self._store.table(Service).values(), *self._store.table(Namespace).values()):
             self._object_changed(None, record)
 
     async def run(self) -> None:
@@ -145,6 +145,7 @@ class NodeWatches:
             selection, task = self._watches.pop(query)
             dirty.update(selection.nodes)
             task.cancel()
+            await asyncio.wait([task])
         for key in dirty:
             if node := next((each.nodes[key] for each in selections if key in each.nodes), None):
                 self._store.put(node)

@@ -66,6 +66,10 @@ class Reflector:
                 except SourceError as error:
                     await asyncio.sleep(self._failed(error))
 
+    async def check_history(self) -> None:
+        """After a failure, before anything is resumed."""
+        await self.link.history.check(self.link.client)
+
     async def relist(self) -> None:
         listing = await self.list_objects()
         self.link.health.heard()
@@ -85,8 +89,12 @@ class Reflector:
     def is_unserved(self, error: SourceError) -> bool:
         return isinstance(error, StatusError) and error.code == 404
 
+    def is_reading(self, query: Query) -> bool:
+        """Whether a list that was cut short will go on from its last page."""
+        return self._listing is not None and self._listing.query == query
+
     async def read_list(self, query: Query) -> Listing:
-        listing = self._listing if self._listing and self._listing.query == query else None
+        listing = self._listing if self.is_reading(query) else None
         listing, self._listing = listing or Listing(query, self.sink.slim), None
         try:
             await listing.read(self.link.client)
@@ -153,7 +161,7 @@ class Reflector:
     async def _catch_up(self) -> None:
         history = self.link.history
         if self._failures and (self.version or self._listing):
-            await history.check(self.link.client)
+            await self.check_history()
         if self._epoch != history.epoch:
             self._epoch, self.version, self._listing = history.epoch, "", None
         if not self.version:

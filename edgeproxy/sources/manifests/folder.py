@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from edgeproxy.cluster.records import KINDS, Key, Kind
+from edgeproxy.cluster.records import KINDS, Key, Kind, Record
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.sources import limits
 from edgeproxy.sources.file_watch import Stamp, stamp_of
@@ -21,7 +21,7 @@ class Listing(Struct, frozen=True):
 
 
 class Content(Struct, frozen=True):
-    tables: Tables
+    changes: list[tuple[Kind, Key, Record | None]]  # None: deleted.
     faults: dict[tuple[str, str], str]  # (reason, subject): message
 
 
@@ -66,19 +66,27 @@ class Folder:
         for path, stamp in listing.files.items():
             if stamp is None or stamp != self._files[path].stamp:
                 _reread(path, stamp, self._files[path])
-        content = Content({kind: {} for kind in KINDS}, {})
+        content = Content([], {})
+        tables: Tables = {kind: {} for kind in KINDS}
         if any(file.entries is None and file.fault for file in self._files.values()):
             # A file has been broken since before this start. Any cached object may have come from it.
             for kind in KINDS:
-                content.tables[kind].update(before[kind])
-        unusable = self._merge(content, before)
-        add_implied(content.tables, unusable, self._node_name, before)
+                tables[kind].update(before[kind])
+        unusable = self._merge(tables, content, before)
+        add_implied(tables, unusable, self._node_name, before)
+        for kind in KINDS:
+            changed = (
+                (key, record) for key, record in tables[kind].items() if before[kind].get(key) != record
+            )
+            content.changes.extend((kind, key, record) for key, record in changed)
+        for kind in reversed(KINDS):
+            content.changes.extend((kind, key, None) for key in before[kind].keys() - tables[kind].keys())
         return content
 
     def _unread(self) -> list[Entry] | None:
         return [] if self._opened else None
 
-    def _merge(self, content: Content, before: Tables) -> set[tuple[Kind, Key]]:
+    def _merge(self, tables: Tables, content: Content, before: Tables) -> set[tuple[Kind, Key]]:
         unusable: set[tuple[Kind, Key]] = set()
         origins: dict[tuple[str, Key], tuple[str, Entry]] = {}
         for path, file in self._files.items():
@@ -100,7 +108,7 @@ class Folder:
             if records is None:
                 unusable.add((kind, key))
                 records = (before[kind][key],) if key in before[kind] else ()
-            content.tables[kind].update((record.key, record) for record in records)
+            tables[kind].update((record.key, record) for record in records)
         return unusable
 
 
@@ -124,8 +132,8 @@ def _reread(path: Path, stamp: Stamp | None, file: _File) -> None:
     file.entries = [_or_earlier(each, earlier.get((each.resource, each.item.key))) for each in entries]
 
 
-def _or_earlier(entry: Entry, records: object) -> Entry:
-    """Keep the earlier records in place of unusable ones, and in place of equal ones, which the store holds."""
+def _or_earlier(entry: Entry, records: tuple[Record, ...] | None) -> Entry:
+    """Earlier records stand in for unusable ones, and for equal ones, as the store holds them already."""
     if records is None or entry.item.records not in (None, records):
         return entry
     return structs.replace(entry, item=structs.replace(entry.item, records=records))

@@ -11,9 +11,12 @@ from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.manifests.documents import ManifestError
 from edgeproxy.sources.manifests.folder import Content, Folder, Listing, list_files
 
+_CHANGES_AT_ONCE = 200  # An edit up to this size is one change. A larger one must not hold up DNS.
+
 
 class ManifestSource:
     platform = "manifests"
+    ca_file = None
 
     def __init__(self, context: Context, freshness: Freshness, root: Path) -> None:
         self.description = f"manifests in {root}"
@@ -56,13 +59,20 @@ class ManifestSource:
         self._freshness.heard()
         if listing != self._listing:
             before = {kind: dict(self._store.table(kind)) for kind in KINDS}
-            self._apply(await asyncio.to_thread(self._folder.read, listing, before))
+            await self._apply(await asyncio.to_thread(self._folder.read, listing, before))
             self._listing = listing
         self._freshness.caught_up()
 
-    def _apply(self, content: Content) -> None:
-        for kind in KINDS:  # With no pause, so that one edit is one change.
-            self._store.replace(kind, content.tables[kind].values())
+    async def _apply(self, content: Content) -> None:
+        for count, (kind, key, record) in enumerate(content.changes, 1):
+            if record is None:
+                self._store.delete(kind, key)
+            else:
+                self._store.put(record)
+            if count % _CHANGES_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        for kind in KINDS:
+            self._store.mark_listed(kind)
         for reason, subject in self._faults.keys() - content.faults.keys():
             self._problems.clear(reason, subject)
         for (reason, subject), message in content.faults.items():

@@ -81,7 +81,7 @@ def yaml_documents(data: bytes) -> Iterator[tuple[int, bytes]]:
     try:
         loader = _Loader(data.replace(b"\n\xef\xbb\xbf", b"\n"))  # Files joined by `cat` keep their BOMs.
         while loader.check_node():
-            node = loader.get_node()
+            node: Any = loader.get_node()
             line = node.start_mark.line + 1
             yield line, msgspec.json.encode(loader.construct_document(node))
     except ManifestError:

@@ -1,6 +1,7 @@
 """Keeps the store equal to what an API server holds."""
 
 import asyncio
+import itertools
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 
@@ -18,10 +19,12 @@ from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.nodes import NodeWatches
-from edgeproxy.sources.api.reflector import Link, Reflector, backoff
+from edgeproxy.sources.api.reflector import Link, Reflector, Sink, backoff
 from edgeproxy.sources.api.store_sink import Gate, StoreSink
 from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
 from edgeproxy.sources.freshness import Freshness
+from edgeproxy.sources.platforms.detection import KUBERNETES, REFLECTORS, detect_platform
+from edgeproxy.sources.platforms.edge import watch_cloud_link
 
 _CREATE_SECONDS = 10
 
@@ -31,21 +34,25 @@ class ApiSource:
         self._context, self._freshness = context, freshness
         self._access = access_for(context.config.source)
         self.description = self._access.description
+        self.ca_file = self._access.ca_file
         self.platform = context.config.source.platform
         self._link = Link(Client(self._access), Health(context, freshness, self.description), History())
 
     async def run(self) -> None:
         try:
             await self._find_platform()
-            nodes = NodeWatches(self._context, self._link.health, lambda *each: Reflector(self._link, *each))
+            nodes = NodeWatches(self._context, self._link.health, self._watch)
             gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: _open_gate}
             jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
+            if self.platform != KUBERNETES:
+                jobs["watch the cloud link"] = watch_cloud_link(self._link)
             await run_together({"watch Node": nodes.run(), **jobs})
         finally:
             self._link.client.close()
 
     async def read_once(self) -> None:
         try:
+            await self._detect_platform()
             for resource in (NAMESPACES, NODES, SERVICES, SLICES):
                 await self._reflector(resource, _open_gate).relist()
         except SourceError as error:
@@ -67,10 +74,25 @@ class ApiSource:
         return True
 
     async def _find_platform(self) -> None:
-        backoff(0)
+        health = self._link.health
+        with health.tracking(self):
+            for failures in itertools.count():
+                try:
+                    await self._detect_platform()
+                    return
+                except SourceError as error:
+                    health.failed(self, error)
+                    await asyncio.sleep(error.retry_after + backoff(failures))
+
+    async def _detect_platform(self) -> None:
+        if self.platform == "auto":
+            self.platform = await detect_platform(self._link.client)
+
+    def _watch(self, query: Query, sink: Sink) -> Reflector:
+        return REFLECTORS[self.platform](self._link, query, sink)
 
     def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
-        return Reflector(self._link, Query(resource), StoreSink(self._context.store, resource.kind, gate))
+        return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))
 
 
 def _open_gate(_: Iterable[Record]) -> AbstractAsyncContextManager[None]:

@@ -1,0 +1,92 @@
+"""This node's pods' real addresses, from the result files that libcni keeps for each sandbox.
+
+A reboot often renumbers pods. With the uplink down, no controller writes that into the slices.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from edgeproxy.cluster.records import Key
+from edgeproxy.runtime.context import Context
+from edgeproxy.sources import limits
+from edgeproxy.sources.addresses import canonical_address
+from edgeproxy.sources.decode import UNREADABLE
+from edgeproxy.sources.file_watch import FileWatch, Stamp, stamp_of
+
+
+class _Ip(Struct):
+    address: str = ""
+
+
+class _Result(Struct):
+    ips: list[_Ip] = []
+
+
+class _File(Struct, rename="camel"):
+    if_name: str = ""
+    network_name: str = ""
+    cni_args: list[tuple[str, str]] = []
+    result: _Result | None = None
+
+
+class _Sandbox(Struct, frozen=True):
+    """Of two for one pod, the greater `rank` is the live one. The other was never torn down."""
+
+    pod: Key
+    addresses: tuple[str, ...]
+    rank: tuple[int, bool, float]
+
+
+class CniResults:
+    def __init__(self, context: Context) -> None:
+        self._folder, self._view = context.config.cni_results, context.view
+        self._files: dict[Path, tuple[Stamp, _Sandbox | None]] = {}
+        self._scans = 0
+
+    def load(self) -> None:
+        self._view.set_pod_addresses(self._scan())
+
+    async def run(self) -> None:
+        with FileWatch() as watch:
+            while True:
+                watch.add([self._folder])
+                self._view.set_pod_addresses(await asyncio.to_thread(self._scan))
+                await watch.wait()
+
+    def _scan(self) -> dict[Key, tuple[str, ...]]:
+        self._scans += 1
+        known, self._files = self._files, {}
+        paths: list[Path] = []
+        with suppress(OSError):  # It is not mounted, or no pod has started yet.
+            paths = sorted(self._folder.iterdir())[: limits.CNI_RESULT_FILES]
+        for path in paths:
+            with suppress(OSError):
+                stamp = stamp_of(path)
+                unchanged = path in known and known[path][0] == stamp
+                self._files[path] = known[path] if unchanged else (stamp, self._read(path))
+        sandboxes = sorted((each for _, each in self._files.values() if each), key=lambda each: each.rank)
+        return {each.pod: each.addresses for each in sandboxes}
+
+    def _read(self, path: Path) -> _Sandbox | None:
+        status = path.stat()
+        if not path.is_file() or status.st_size > limits.CNI_RESULT_BYTES:
+            return None
+        try:
+            file = msgspec.json.decode(path.read_bytes(), type=_File)
+        except UNREADABLE:
+            return None  # Half written, or not libcni's.
+        arguments = dict(file.cni_args)
+        pod = arguments.get("K8S_POD_NAMESPACE", ""), arguments.get("K8S_POD_NAME", "")
+        written = (each.address.partition("/")[0] for each in (file.result or _Result()).ips)
+        addresses = tuple(filter(None, map(canonical_address, written)))
+        # Only eth0 gives a pod its address. Some runtimes use that name for the loopback plugin as well.
+        if file.if_name != "eth0" or file.network_name == "cni-loopback" or not (all(pod) and addresses):
+            return None
+        # Without a clock battery, files from before the boot seem the newest. They lie in the future, though.
+        this_boot = -1 <= time.time() - status.st_mtime <= time.clock_gettime(time.CLOCK_BOOTTIME)
+        return _Sandbox(pod, addresses, (self._scans, this_boot, status.st_mtime))
