@@ -1,0 +1,1 @@
+"""Each controller watches its objects, asks `plan` what should be, and writes the difference."""

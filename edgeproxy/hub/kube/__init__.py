@@ -1,0 +1,1 @@
+"""The API server: requests, mirrors of its objects, careful writes, and the Lease."""

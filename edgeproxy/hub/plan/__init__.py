@@ -1,0 +1,1 @@
+"""Objects in, desired objects and status out. No socket, clock or await."""

@@ -1,0 +1,67 @@
+"""The hub's wiring: stand for election, and run the chosen controllers while leading."""
+
+import logging
+from pathlib import Path
+
+from msgspec import Struct
+
+from edgeproxy.hub.controllers.applications import Applications
+from edgeproxy.hub.controllers.gateway_addresses import GatewayAddresses
+from edgeproxy.hub.controllers.node_groups import NodeGroups
+from edgeproxy.hub.controllers.slim import slim_node
+from edgeproxy.hub.controllers.work import Controller
+from edgeproxy.hub.kube.client import Client, connect
+from edgeproxy.hub.kube.lease import Lease, LeaseLostError
+from edgeproxy.hub.kube.mirror import Mirror
+from edgeproxy.hub.kube.writer import Writer
+from edgeproxy.hub.plan.objects import NODE, NODE_GROUP, group_of
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.tasks import run_together
+
+log = logging.getLogger("edgeproxy.hub")
+
+
+class HubConfig(Struct, frozen=True):
+    kubeconfig: Path | None
+    lease_namespace: str
+    lease_seconds: int
+    node_groups: bool
+    edge_applications: bool
+    gateway_addresses: bool
+
+
+async def run(config: HubConfig) -> None:
+    """Endless. On cancellation it hands the Lease on."""
+    async with connect(config.kubeconfig) as client:
+        problems = Problems()
+        lease = Lease(client, problems, config.lease_namespace, config.lease_seconds)
+        try:
+            while True:
+                await lease.acquire()
+                try:
+                    await run_together(
+                        {"lease": lease.keep(), "controllers": _lead(config, client, problems)}
+                    )
+                except LeaseLostError as error:
+                    log.warning("no longer leading: %s", error)
+        finally:
+            await lease.release()
+
+
+async def _lead(config: HubConfig, client: Client, problems: Problems) -> None:
+    """Each term starts from fresh lists, and so knows all that the last leader wrote."""
+    writer, groups = Writer(client), Mirror(NODE_GROUP)
+    nodes = Mirror(NODE, slim=slim_node, index=lambda node: [group_of(node)])
+    controllers: list[Controller] = []
+    if config.node_groups:
+        controllers.append(NodeGroups(writer, groups, nodes))
+    if config.edge_applications:
+        controllers.append(Applications(writer, nodes))
+    if config.gateway_addresses:
+        controllers.append(GatewayAddresses(writer, groups, nodes))
+    mirrors = dict.fromkeys(mirror for controller in controllers for mirror in controller.mirrors)
+    jobs = {
+        f"watch {index} of {each.kind.plural}": each.run(client, problems)
+        for index, each in enumerate(mirrors)
+    }
+    await run_together(jobs | {controller.name: controller.run() for controller in controllers})
