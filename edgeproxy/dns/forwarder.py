@@ -32,7 +32,7 @@ class Forwarder:
         self._flights: dict[Question, asyncio.Future[Resolved]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._own_addresses = config.addresses
-        self._no_upstream = ""  # Why the default list is empty.
+        self._no_upstream = "it has not been read"  # Why the default list is empty.
         self._default = Upstreams((), problems, self._wakeup)
         self._default.replace(dict.fromkeys(config.upstreams))
         self._groups = [self._default]
