@@ -12,7 +12,8 @@ from edgeproxy.site.probes import NODES, Probe, Rota
 OFFER_LIFE = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
 CALL_LIFE = 12
 TRIAL = 8  # For a new relay to carry an echo. It may have links and rules to make first.
-SHUN = 20  # For a relay that offered, and then carried nothing.
+SHUN = 10  # A relay that offered, and then carried nothing, is not tried again for so long.
+DISTRUST = 1200  # And for so long it comes last, and no relay that works is left for it.
 PATIENCE = 4  # For a peer that is back from the dead to answer directly, before a relay is tried.
 SLOW_ROUND = 4
 
@@ -28,7 +29,7 @@ class Peer:
         self.relay = ""
         self.detour: Probe | None = None  # Echoes through the relay, which test the path that flows take.
         self.offers: dict[str, int] = {}  # By relay, the tick of its last offer.
-        self.shunned: dict[str, int] = {}  # By relay, until which tick.
+        self.failed: dict[str, int] = {}  # By relay, the tick at which it failed its trial.
         self.offered_for = 0  # Ticks in a row with an offer and no direct answer.
         self.called = ("", 0)  # The relay that it uses to reach this node, and until which tick.
         self.asked_at = -SLOW_ROUND
@@ -126,16 +127,17 @@ class Peers:
         relay = self.by_name.get(peer.relay)
         if peer.detour and (not relay or peer.detour.dead or peer.detour.misses >= TRIAL):
             if not peer.detour.answered:
-                peer.shunned[peer.relay] = now + SHUN
+                peer.failed[peer.relay] = now
             self._set_relay(peer, "")
             relay = None
-        peer.shunned = {name: until for name, until in peer.shunned.items() if now < until}
+        peer.failed = {name: at for name, at in peer.failed.items() if now - at < DISTRUST}
         peer.offers = {name: at for name, at in peer.offers.items() if now - at <= OFFER_LIFE}
-        usable = (peer.offers.keys() & self.by_name.keys()) - peer.shunned.keys()
+        shunned = {name for name, at in peer.failed.items() if now - at < SHUN}
+        usable = [self.by_name[name].member for name in peer.offers.keys() & self.by_name.keys() - shunned]
         peer.offered_for = peer.offered_for + 1 if usable and not peer.direct.answering else 0
         if peer.offered_for > (PATIENCE if peer.dead else 0):
-            best = min((self.by_name[name].member for name in usable), key=lambda m: (not m.relays, m.name))
-            if relay is None or best.relays > relay.member.relays:
+            best = min(usable, key=lambda each: (peer.failed.get(each.name, 0), not each.relays, each.name))
+            if relay is None or (best.relays > relay.member.relays and best.name not in peer.failed):
                 self._set_relay(peer, best.name)
 
     def _set_relay(self, peer: Peer, relay: str) -> None:

@@ -8,6 +8,7 @@ HOOKS = {
     "hop-prerouting": "filter hook prerouting priority -150",
     "hop-output": "route hook output priority -150",
     "hop-input": "filter hook input priority -10",
+    "hop-forward": "filter hook forward priority -10",
     "hop-leave": "filter hook postrouting priority -150",
     "hop-masquerade": "nat hook postrouting priority 80",
 }
@@ -22,6 +23,8 @@ def rules(ip: str, peers: Sequence[str]) -> dict[str, list[str]]:
         "hop-prerouting": [restore],
         "hop-output": [restore],
         "hop-input": [f"udp dport {HOP_PORT} {strangers} drop"],
+        # A pod's packet would leave with this node's address, and pass for one of the node's own.
+        "hop-forward": [f"udp dport {HOP_PORT} {strangers} drop"],
         "hop-leave": [
             # The outer packet inherits the mark, and would be routed into the tunnel again.
             f"{leaving} meta mark set meta mark & {~HOP_MASK & 0xFFFFFFFF:#x}",

@@ -1,0 +1,84 @@
+"""A group's agents on simulated time, joined by links that a test can cut."""
+
+from edgeproxy.cluster import names
+from edgeproxy.cluster.records import Node
+from edgeproxy.site import messages
+from edgeproxy.site.members import roster_of
+from edgeproxy.site.messages import Kind
+from edgeproxy.site.peers import Peers
+from edgeproxy.site.probes import TICK_SECONDS, Outcome
+
+
+def node(name, number, group="shop", **labels):
+    labels = {names.KUBEEDGE_GROUP: group} | {f"edgeproxy.io/{key}": value for key, value in labels.items()}
+    return Node(name, labels=labels, addresses=(f"10.0.{number // 250}.{number % 250 + 1}",))
+
+
+class Simulation:
+    def __init__(self, count, relays=(), running=None):
+        nodes = [node(f"n{i}", i, relay=str(f"n{i}" in relays).lower()) for i in range(count)]
+        self.names = [each.name for each in nodes]
+        self.rosters = {
+            each.name: roster_of(each, nodes, names.GROUP_LABELS, False) for each in nodes[:running]
+        }
+        self.peers = {name: Peers(lambda probe: None) for name in self.rosters}
+        for name, peers in self.peers.items():
+            peers.follow(self.rosters[name], {})
+        self.cuts, self.down, self.broken_relays = set(), set(), set()
+        self.now, self.most_sent = 0, 0
+        self._outcomes = {name: {} for name in self.peers}
+        self.run(3)
+
+    def peer(self, of, other):
+        return self.peers[of].by_name[other]
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK_SECONDS)):
+            self.now += 1
+            for name in sorted(self.peers.keys() - self.down):
+                self._tick(name)
+
+    def seconds_until(self, condition, limit=120):
+        began = self.now
+        while not condition():
+            assert (self.now - began) * TICK_SECONDS < limit
+            self.run(TICK_SECONDS)
+        return (self.now - began) * TICK_SECONDS
+
+    def carries(self, one, other):
+        """Whether frames get there and back, by the paths that the two have chosen."""
+        return self._gets(one, other) and self._gets(other, one)
+
+    def _linked(self, one, other):
+        return not {one, other} & self.down and not {(one, other), (other, one)} & self.cuts
+
+    def _gets(self, one, other):
+        if relay := self.peer(one, other).next_node(self.now):
+            return relay not in self.broken_relays and self._linked(one, relay) and self._linked(relay, other)
+        return self._linked(one, other)
+
+    def _tick(self, name):
+        peers = self.peers[name]
+        peers.rota.judge(self._outcomes[name], self.now)
+        peers.decide(self.now)
+        probes, sent = peers.rota.take(self.now), peers.messages(self.rosters[name].own, self.now)
+        self.most_sent = max(self.most_sent, len(probes) + len(sent))
+        for message in sent:
+            self._deliver(message)
+        self._outcomes[name] = {
+            probe: Outcome.ANSWER
+            for probe in probes
+            if (self.carries if probe.eager else self._linked)(name, probe.node)
+        }
+
+    def _deliver(self, message):
+        first, middle, last = message.route
+        for sender, receiver in ((first, middle), (middle, last)):
+            if receiver.name not in self.peers or not self._linked(sender.name, receiver.name):
+                return
+            by_number = {each.number: each for each in message.route}
+            assert messages.decode(message.encode(), sender.address, receiver, by_number) == message
+        if message.kind is Kind.ASK:
+            self._deliver(message._replace(kind=Kind.OFFER))
+        else:
+            self.peers[last.name].hear(message, self.now)

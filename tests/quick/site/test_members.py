@@ -1,0 +1,49 @@
+import itertools
+
+from msgspec import structs
+
+from edgeproxy.cluster.names import GROUP_LABELS
+from edgeproxy.dataplane.model import MAX_HOP_ID
+from edgeproxy.site.members import Member, assign_hops, roster_of
+from tests.quick.site.simulation import node
+
+
+def test_only_an_unrouted_node_deals_with_other_groups():
+    nodes = [node("a", 1), node("b", 2), node("c", 3, "depot"), structs.replace(node("d", 4), addresses=())]
+    routed, unrouted = (roster_of(nodes[0], nodes, GROUP_LABELS, whole) for whole in (False, True))
+    assert (list(routed.peers), list(routed.others)) == (["b"], [])
+    assert (list(unrouted.peers), list(unrouted.others)) == (["b"], ["c"])
+
+
+def test_nodes_in_no_group_are_no_peers():
+    nodes = [node("a", 1, ""), node("b", 2, "")]
+    assert not roster_of(nodes[0], nodes, GROUP_LABELS, False).everyone
+    assert list(roster_of(nodes[0], nodes, GROUP_LABELS, True).others) == ["b"]
+
+
+def test_names_whose_hashes_collide_get_numbers_that_both_agree_on():
+    seen = {}
+    for index in itertools.count():
+        alone = node(f"n{index}", index % 1000)
+        if (
+            twin := seen.setdefault(roster_of(alone, [alone], GROUP_LABELS, False).own.number, alone)
+        ) is not alone:
+            break
+    one, other = (
+        roster_of(alone, [alone, twin], GROUP_LABELS, False),
+        roster_of(twin, [twin, alone], GROUP_LABELS, False),
+    )
+    assert one.own.number != other.own.number
+    assert (one.own, one.peers[twin.name]) == (other.peers[alone.name], other.own)
+
+
+def test_a_node_keeps_its_hop_whoever_comes_and_goes():
+    members = {name: Member(name, "10.0.0.1", 5) for name in "abc"}
+    first = assign_hops({name: members[name] for name in "bc"}, {})
+    second = assign_hops({name: members[name] for name in "ac"}, first)
+    assert second["c"] == first["c"] != second["a"]
+
+
+def test_hops_run_out_without_repeating():
+    hops = assign_hops({f"n{i}": Member(f"n{i}", "10.0.0.1", i) for i in range(MAX_HOP_ID + 5)}, {})
+    assert sorted(hops.values()) == list(range(1, MAX_HOP_ID + 1))

@@ -1,0 +1,60 @@
+import pytest
+
+from edgeproxy.site.probes import ENDPOINTS, FORGET, NODES, TICK_SECONDS, Outcome, Probe, Rota
+
+OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.REFUSAL, ".": Outcome.SILENCE}
+
+
+@pytest.mark.parametrize(
+    ("history", "dead"),
+    [
+        ("." * 100, False),  # It has never answered.
+        ("a..", False),
+        ("a..a..a..", False),
+        ("a...", True),
+        ("a" + "." * 100, True),
+        ("r", True),
+        ("ar", True),
+        ("r..r..r", True),
+        ("r" + "." * FORGET, False),  # Back, behind its firewall.
+        ("a...aa", True),
+        ("a...aa.aa", True),
+        ("a...aaa", False),
+        ("a...aaa...aaa", True),  # It flaps, and must do better.
+        ("a...aaa...aaaaaa", False),
+        ("a..." + "a" * 200 + "...aaa", False),
+    ],
+)
+def test_verdicts(history, dead):
+    probe = Probe("node", "192.0.2.1")
+    for now, letter in enumerate(history):
+        probe.record(OUTCOMES[letter], NODES.fall, now)
+    assert probe.dead == dead
+
+
+@pytest.mark.parametrize("victim", [0, 250, 499])
+@pytest.mark.parametrize("dies_at", range(30, 40, 3))
+def test_one_of_500_ports_is_found_dead_within_ten_seconds(victim, dies_at):
+    rota, probes = Rota(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 501)]
+    for probe in probes:
+        rota.hurry(probe)
+    now = 0
+    while not probes[victim].dead:
+        taken = rota.take(now)
+        assert len(taken) <= ENDPOINTS.budget
+        assert (now - dies_at) * TICK_SECONDS < 8
+        answered = [probe for probe in taken if probe is not probes[victim] or now < dies_at]
+        now += 1
+        rota.judge(dict.fromkeys(answered, Outcome.ANSWER), now)
+    assert sum(probe.dead for probe in probes) == 1
+
+
+def test_an_answer_counts_however_late_and_an_unsent_probe_does_not():
+    rota, probe = Rota(NODES), Probe("node", "192.0.2.1", answered=True)
+    rota.hurry(probe)
+    for now in range(20):
+        rota.take(now)
+        rota.judge({probe: None}, now)
+    assert probe.misses == 0
+    rota.judge({probe: Outcome.ANSWER}, 20)
+    assert probe.answering
