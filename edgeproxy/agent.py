@@ -22,10 +22,11 @@ from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.handover import Candidate, Handover
 from edgeproxy.runtime.refresh import keep_fresh
 from edgeproxy.runtime.tasks import run_together
+from edgeproxy.site.service import Site
 from edgeproxy.sources.feed import Feed
 
 _CACHE_FIRST_SECONDS = 5  # How long the source waits for the cache's state to reach the kernel.
-_PROBATION_SECONDS = 30  # How long a successor has to become ready, before it gives the lead back.
+_PROBATION_SECONDS = 15  # How long a successor has to become ready, before it gives the lead back.
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ class Agent:
         self.feed = Feed(context)
         self.dataplane = Dataplane(context, self.host)
         self.dns = DnsServer(context) if config.dns.enabled else None
-        self.admin = Admin(context, self.host, self.feed, self.dataplane, self.dns, None)
+        self.site = Site(context, self.host, self.dataplane, lambda: self.feed.status().reconnected_at)
+        self.admin = Admin(context, self.host, self.feed, self.dataplane, self.dns, self.site)
         self.handover = Handover(context, Candidate(self._lead, self._prepared, self._online))
 
     def ready(self) -> bool:
@@ -59,10 +61,16 @@ class Agent:
         finally:
             if self.dns:
                 await self.dns.close()
+            await self.site.close()
             self.context.sockets.close()
 
     async def _lead(self) -> None:
-        jobs = {"dataplane": self.dataplane.run(), "cache": self.feed.keep_cache(), "admin": self.admin.run()}
+        jobs = {
+            "dataplane": self.dataplane.run(),
+            "cache": self.feed.keep_cache(),
+            "site": self.site.run(),
+            "admin": self.admin.run(),
+        }
         if self.dns:
             jobs["dns"] = self.dns.run()
         await run_together(jobs)

@@ -10,9 +10,10 @@ from edgeproxy.dataplane.model import DNS_LINK
 from edgeproxy.host import capabilities, links
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.state_lock import StateLock
+from edgeproxy.site import cleanup as site
 
 # The folder may be shared with something else, so only the agent's own files go.
-_OWN_FILES = ("cache*", "admin.sock", "handover.sock")
+_OWN_FILES = ("cache*", "admin.sock*", "handover.sock")
 
 
 def remove_all(state_dir: Path) -> Iterator[str]:
@@ -25,6 +26,7 @@ def remove_all(state_dir: Path) -> Iterator[str]:
                 raise FatalError(
                     f"an agent is running on {state_dir}, and would put it all back: stop it first"
                 )
+        yield from site.remove_all(state_dir)
         yield from backends.remove_rules()
         if links.delete_link(DNS_LINK):
             yield f"link {DNS_LINK}"

@@ -9,7 +9,7 @@ from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends, dns_link
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.health_checks import HealthChecks
-from edgeproxy.dataplane.model import Door, Frontend, HostRules
+from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HostRules
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.sweeper import Sweeper
 from edgeproxy.dataplane.writer import Writer
@@ -51,8 +51,7 @@ class Dataplane:
         self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
         self._waiting_since: float | None = None
         self._skipped: set[Key] = set()
-        # Without its hops, an unrouted node would drop every other node's endpoints for a moment.
-        self._knows_hops = context.config.proxy.pod_network == "routed"
+        self._knows_hops = False  # Writing before that would cut off, for a moment, what the hops reach.
         host.observers.append(self._wakeup)
 
     @property
@@ -111,7 +110,7 @@ class Dataplane:
                 }
             )
         finally:
-            self.programmed, self._waiting_since = False, None
+            self.programmed, self._knows_hops, self._waiting_since = False, False, None
 
     async def _keep_rules(self) -> None:
         while True:
@@ -199,8 +198,8 @@ class Dataplane:
         return wrote
 
     def _host_rules(self) -> HostRules | None:
-        """None until the links are known: without them, the DNS address would be open to the LAN."""
-        if not self._host.known:
+        """None until the links are known, or DNS would be open to the LAN; and the hops, if there are any."""
+        if not self._host.known or (not self._knows_hops and self._host.facts.link(HOP_LINK)):
             return None
         setting, facts = self._planner.setting, self._host.facts
         addresses = setting.dns_addresses

@@ -46,6 +46,8 @@ class Servers:
             listener.bind(("::", port))
             if kind == socket.SOCK_STREAM:
                 listener.listen(1024)
+            else:
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
             with self._lock:
                 self._watch(server, listener, handler)
         return server
@@ -96,9 +98,11 @@ class Servers:
         self._drop(server, connection)
 
     def _datagram(self, server: Server, listener: socket.socket) -> None:
-        _, client = listener.recvfrom(1 << 16)
+        _, asked_at, _, client = listener.recvmsg(1 << 16, 64)
         server.seen["udp"] += 1
-        listener.sendto(_answer(server, client[0]), client)
+        # A node has several addresses, and must answer from the one that was asked.
+        source = [(level, kind, data[:16] + bytes(4)) for level, kind, data in asked_at]
+        listener.sendmsg([_answer(server, client[0])], source, 0, client)
 
 
 def _answer(server: Server, client: str) -> bytes:

@@ -138,6 +138,7 @@ class Handover:
         while self._lock.descriptor is None:  # Standing in for a leader that hangs, or with no folder at all.
             await asyncio.sleep(0.5)
             if not self._try_lock() and await self._ping():
+                log.info("the leading agent answers; standing by again")
                 raise _StepDown
         try:
             with self._socket() as (listener, address):
