@@ -88,7 +88,7 @@ class Applications(Controller):
                     raise
                 faults.append(Fault("Refused", desired.field, f"{desired}: {error}"))
 
-        async def report(_: object) -> None:
+        async def report() -> None:
             groups = [each.name for each in rendering.targets if self._nodes.under(each.name)]
             placement = Placement(self._nodes.items.values(), set(groups), self._pods.under(key[0]))
             now = self._rollout(application, rendering) if writes else rollout
@@ -101,7 +101,8 @@ class Applications(Controller):
             await batch.each((step for step in writes if not step[0].target), write)
             await batch.each((step for step in writes if step[0].target), write)
             await batch.each(rollout.dropped(), lambda each: self._writer.delete(each[0], rollout.live[each]))
-            await batch.each([application], report)
+            if not batch.outdated:
+                await report()
         if faults:
             self.mark_later(key)
 

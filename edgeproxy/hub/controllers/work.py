@@ -93,6 +93,11 @@ class Batch:
     def __init__(self) -> None:
         self._failures: list[ApiError] = []
 
+    @property
+    def outdated(self) -> bool:
+        """Whether some object had changed since the plan was made."""
+        return any(error.status == 409 for error in self._failures)
+
     async def each(self, items: Iterable[_T], write: Callable[[_T], Awaitable[None]]) -> None:
         remaining = list(items)[::-1]
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import LineTooLong
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 
 from edgeproxy import __version__
+from edgeproxy.hub.kube.decoding import decode
 from edgeproxy.hub.plan.objects import EDGE_APPLICATION, NODE_GROUP, Kind, Object, dig
 from edgeproxy.runtime.errors import FatalError
 
@@ -37,7 +39,7 @@ class Client:
         """PATCH is a JSON merge patch."""
         with self._translated():
             async with await self._open(method, path, body, query, REQUEST_SECONDS) as response:
-                return msgspec.json.decode(await response.read(), type=dict[str, Any])
+                return decode(await response.read())
 
     async def find(self, path: str) -> Object | None:
         try:
@@ -66,7 +68,7 @@ class Client:
                 "GET", kind.path(), None, query, seconds + _WATCH_GRACE_SECONDS
             ) as stream:
                 async for line in stream.content:
-                    event = msgspec.json.decode(line)
+                    event = decode(line)
                     if event["type"] == "ERROR":
                         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                     yield event["type"], event["object"]
@@ -105,9 +107,11 @@ class Client:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or type(error).__name__
             raise ApiError(0, f"no answer from {self._configuration.host}: {cause}") from None
+        except (LineTooLong, ValueError) as error:  # Listing again gets past an event that cannot be read.
+            raise ApiError(500, f"unreadable answer from {self._configuration.host}: {error}"[:300]) from None
 
     async def close(self) -> None:
         await self._rest.close()

@@ -72,11 +72,15 @@ class Mirror:
 
     async def _list(self, client: Client) -> None:
         found: dict[Key, Object | None] = {}
+        before = dict(self.items)
         async for page in client.pages(self.kind, self._selector):
             found |= {key_of(item): self._cut(item) for item in page["items"] or ()}
-        for key in self.items.keys() | found.keys():
-            self._set(key, found.get(key))
         self._position = version_of(page)
+        for key in self.items.keys() | found.keys():
+            known = self.items.get(key)
+            written_meanwhile = known and known is not before.get(key) and version_of(known) > self._position
+            if not written_meanwhile:
+                self._set(key, found.get(key))
         self.listed.set()
 
     async def _watch(self, client: Client, problems: Problems) -> None:
@@ -107,7 +111,7 @@ class Mirror:
             self.items[key] = new
             for index_key in self._index_keys(new):
                 self._index.setdefault(index_key, {})[key] = new
-        if _unversioned(old) != _unversioned(new):
+        if _differ(old, new):
             for observer in self.observers:
                 observer(old, new)
 
@@ -116,5 +120,13 @@ def version_of(item: Object) -> int:
     return int(item["metadata"]["resourceVersion"])
 
 
-def _unversioned(item: Object | None) -> Object | None:
-    return item and item | {"metadata": item["metadata"] | {"resourceVersion": ""}}
+def _differ(old: Object | None, new: Object | None) -> bool:
+    """In more than their versions."""
+    if old is None or new is None:
+        return old is not new
+    try:
+        return new != old | {
+            "metadata": old["metadata"] | {"resourceVersion": new["metadata"]["resourceVersion"]}
+        }
+    except RecursionError:
+        return True

@@ -3,7 +3,7 @@
 The allocations live only in the Services' annotations, so they outlast the hub and go with the Service.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -69,6 +69,7 @@ class _Allocator:
     def __init__(self, groups: Iterable[Object]) -> None:
         self.taken: set[str] = set()
         self._kept: set[str] = set()
+        self._cursors: dict[tuple[Pool, int], Iterator[str]] = {}
         self._pools: dict[str, Pool | None] = {}  # None: it cannot be read.
         for group in sorted(groups, key=name_of):
             try:
@@ -99,13 +100,18 @@ class _Allocator:
             address = before.get(group)
             # A Service made from a copy of another has the same addresses, and the older one keeps them.
             if not address or address in self._kept or (pool and not pool.holds(address)):
-                free = (pool.first_free(family, self.taken) for family in families) if pool else ()
+                free = (self._next_free(pool, family) for family in families) if pool else ()
                 address = next(filter(None, free), None)
             if address:
                 chosen[group] = address
                 self.taken.add(address)
                 self._kept.add(address)
         return chosen
+
+    def _next_free(self, pool: Pool, family: int) -> str | None:
+        """Each pool is walked once, over taken addresses only, so its size costs nothing."""
+        cursor = self._cursors.setdefault((pool, family), pool.addresses(family))
+        return next((address for address in cursor if address not in self.taken), None)
 
     def _shortage(self, addresses: dict[str, str]) -> Fault | None:
         if not self._pools:

@@ -14,6 +14,7 @@ Object: TypeAlias = dict[str, Any]
 AVAILABLE, PROCESSING = "Available", "Processing"
 
 MAX_MESSAGE = 500  # The API server's messages can quote a whole pod template.
+MAX_DEPTH = 50  # Of a manifest. The deepest field of a CronJob is at about 15.
 MAX_FAULTS = 20  # For one object's status and Events.
 
 

@@ -1,6 +1,6 @@
 """A NodeGroup's pool of gateway addresses."""
 
-from collections.abc import Container
+from collections.abc import Iterator
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
@@ -35,15 +35,10 @@ class Pool(NamedTuple):
             for theirs in other.ranges
         )
 
-    def first_free(self, family: int, taken: Container[str]) -> str | None:
-        """It steps over taken addresses only, so the size of the pool costs nothing."""
-        addresses = (
-            each.address(number)
-            for each in self.ranges
-            if each.family == family
-            for number in range(each.first, each.last + 1)
-        )
-        return next((address for address in addresses if address not in taken), None)
+    def addresses(self, family: int) -> Iterator[str]:
+        for each in self.ranges:
+            if each.family == family:
+                yield from map(each.address, range(each.first, each.last + 1))
 
 
 def pool_of(group: Object) -> Pool | None:

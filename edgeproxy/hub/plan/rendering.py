@@ -24,12 +24,13 @@ from edgeproxy.hub.plan.objects import (
     key_of,
     name_of,
 )
-from edgeproxy.hub.plan.spec import Manifest, Workload, read
+from edgeproxy.hub.plan.spec import Manifest, Workload, read, without_nulls
 from edgeproxy.hub.plan.targets import Target, place, read_targets
 
 ObjectId: TypeAlias = tuple[Kind, str]  # Within the application's namespace.
 
 MAX_OBJECTS = 2500  # The status lists them all, and with the spec must fit etcd's 1.5 MiB.
+MAX_MEBIBYTES = 16  # Of the copies of its workloads, as JSON.
 _MAX_STATEFUL_SET_NAME = 52  # With a revision's hash it becomes a label's value, or no pod is ever made.
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _SCOPES = {names.SCOPE, names.KUBEEDGE_TOPOLOGY, names.OPENYURT_TOPOLOGY, names.SUPEREDGE_TOPOLOGY}
@@ -66,12 +67,14 @@ def render(application: Object) -> Rendering:
     workloads: list[Desired] = []
     for ordinal, manifest in enumerate(dig(application, "spec", "workloadTemplate", "manifests") or ()):
         try:
-            template = _template(application, ordinal, _without_nulls(manifest))
+            template = _template(application, ordinal, without_nulls(manifest, _field(ordinal)))
             (workloads if template.kind in PER_TARGET_KINDS else shared).append(template)
         except FieldError as error:
             faults.append(error.fault)
-    if (count := len(shared) + len(workloads) * len(targets)) > MAX_OBJECTS:
-        cause = f"it asks for {count} objects, and the limit is {MAX_OBJECTS}: split the application"
+    count = len(shared) + len(workloads) * len(targets)
+    size = len(targets) * sum(len(msgspec.json.encode(each.body)) for each in workloads)
+    if count > MAX_OBJECTS or size > MAX_MEBIBYTES << 20:
+        cause = f"it asks for more than {MAX_OBJECTS} objects or {MAX_MEBIBYTES} MiB: split the application"
         return Rendering([], targets, [*faults, FieldError("spec", cause).fault])
     objects: dict[ObjectId, Desired] = {}
     for desired in (*shared, *_copies(workloads, targets, faults)):
@@ -149,10 +152,3 @@ def _name_fault(desired: Desired, others: dict[ObjectId, Desired]) -> str:
     if desired.kind == STATEFUL_SET and len(name) > _MAX_STATEFUL_SET_NAME:
         return f"{desired} has a name of more than {_MAX_STATEFUL_SET_NAME} characters"
     return f"{others[desired.id].field} also makes {desired}" if desired.id in others else ""
-
-
-def _without_nulls(value: Any) -> Any:
-    """A deep copy. Generated manifests hold nulls, which a merge patch would read as deletions."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

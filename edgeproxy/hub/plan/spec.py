@@ -5,10 +5,19 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from edgeproxy.hub.plan.objects import FieldError, Object
+from edgeproxy.hub.plan.objects import MAX_DEPTH, FieldError, Object
 from edgeproxy.hub.plan.selectors import Selector
 
 _T = TypeVar("_T")
+
+
+def without_nulls(value: Any, field: str, depth: int = 0) -> Any:
+    """A deep copy. Generated manifests hold nulls, which a merge patch would read as deletions."""
+    if depth > MAX_DEPTH:
+        raise FieldError(field, f"it is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {key: without_nulls(each, field, depth + 1) for key, each in value.items() if each is not None}
+    return [without_nulls(each, field, depth + 1) for each in value] if isinstance(value, list) else value
 
 
 def read(value: Any, shape: type[_T], field: str) -> _T:

@@ -11,13 +11,13 @@ from msgspec import Struct
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Service
 from edgeproxy.cluster.store import Store
-from edgeproxy.hub.plan.gateways import addresses_in
 from edgeproxy.hub.plan.membership import Membership, readiness
 from edgeproxy.hub.plan.objects import FieldError, annotations_of, dig, labels_of, some
 from edgeproxy.hub.plan.pools import Pool, pool_of
 from edgeproxy.scope.choice import is_usable
 from edgeproxy.scope.policy import Policy, Scope, scope_of
 from edgeproxy.scope.tiers import CLUSTER, Place, Tier, admits, format_tiers, group_of
+from edgeproxy.site.gateway import claims
 
 
 class Summary(Struct, rename="camel"):
@@ -186,9 +186,8 @@ def _name(service: Service) -> str:
 
 
 def _gateways(service: Service, group: str) -> list[Gateway]:
-    if service.load_balancer_class != names.GATEWAY:
+    if not claims.is_gateway(service):
         return []
-    entries = addresses_in(service.annotations.get(names.GATEWAY_ADDRESSES, ""))
-    owner = group if group in dict(entries) else "*"
+    addresses, _ = claims.entries_for(service.annotations.get(names.GATEWAY_ADDRESSES, ""), group)
     ports = [f"{port.port}/{port.protocol}" for port in service.ports]
-    return [Gateway(_name(service), address, ports) for name, address in entries if name == owner]
+    return [Gateway(_name(service), address, ports) for address in addresses]

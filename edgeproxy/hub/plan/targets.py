@@ -10,7 +10,7 @@ from edgeproxy.hub.names import TARGET_GROUP, TARGET_LABELS
 from edgeproxy.hub.plan import overriders
 from edgeproxy.hub.plan.objects import DEPLOYMENT, Fault, FieldError, Object, dig
 from edgeproxy.hub.plan.selectors import Selector, check_value
-from edgeproxy.hub.plan.spec import GroupEntry, LabelsEntry, Overriders, read
+from edgeproxy.hub.plan.spec import GroupEntry, LabelsEntry, Overriders, read, without_nulls
 
 
 class Target(NamedTuple):
@@ -36,7 +36,7 @@ def read_targets(application: Object, faults: list[Fault]) -> list[Target]:
         for index, entry in enumerate(entries_of(application, key)):
             field = f"spec.workloadScope.{key}[{index}]"
             try:
-                target = reader(entry, field)
+                target = reader(without_nulls(entry, field), field)
                 overriders.check(target.overriders, f"{field}.overriders")
                 if target.suffix in targets:
                     raise FieldError(field, f"it repeats {targets[target.suffix].field}")
