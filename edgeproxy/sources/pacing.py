@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_TURN_SECONDS = 0.002  # Several jobs may each take a turn in one pass of the loop.
+_TURN_SECONDS = 0.001  # Several jobs may each take a turn in one pass of the loop.
 
 
 class Pacer:

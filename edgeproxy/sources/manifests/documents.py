@@ -34,6 +34,7 @@ class Entry(Struct, frozen=True):
 class _Head(Struct, rename="camel"):
     api_version: str | None = None
     kind: str | None = None
+    metadata: Raw = Raw()
     items: Raw = Raw(b"null")
 
 
@@ -48,9 +49,9 @@ def _as_utf8(data: bytes) -> bytes:
     encoding = next((name for marks, name in _BOMS if data.startswith(marks)), "utf-8-sig")
     try:
         return data.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ManifestError("it is not UTF-8 text; save it as UTF-8", line) from None
+    except UnicodeDecodeError:
+        # A legacy code page. Every value that the agent reads is ASCII, so only comments and notes suffer.
+        return data.decode("ascii", errors="replace").encode()
 
 
 def _documents(data: bytes, only_json: bool) -> Iterable[tuple[int, bytes | Raw]]:
@@ -102,5 +103,5 @@ def _entries(value: bytes | Raw, line: int, listed_as: str = "", depth: int = 0)
                 yield from _entries(head.items, line, inner, depth + 1)
         elif resource := resource_of(head.api_version or "", kind):
             yield Entry(resource, resource.decode(value), line)
-        elif not kind and bytes(value).strip() != b"{}":
+        elif not kind and (head.metadata or head.api_version):  # Anything else is some other tool's file.
             raise ManifestError("this is not a Kubernetes object: it has no kind", line)

@@ -57,7 +57,9 @@ class RunningFeed:
 
     def _note_view(self, _, new):
         if new:
-            self.views.setdefault(new.service.name, []).append(_addresses(new))
+            history = self.views.setdefault(new.service.name, [])
+            if history[-1:] != [_addresses(new)]:
+                history.append(_addresses(new))
 
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)

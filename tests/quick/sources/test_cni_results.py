@@ -1,0 +1,52 @@
+"""Which of libcni's result files gives a pod its address."""
+
+import json
+import os
+import time
+
+import pytest
+
+from edgeproxy.runtime.config import Config
+from edgeproxy.runtime.context import Context
+from edgeproxy.sources.cni_results import CniResults
+
+YEAR = 365 * 86400
+
+
+def write(folder, name, *addresses, age=0, **fields):
+    arguments = [["K8S_POD_NAMESPACE", "shop"], ["K8S_POD_NAME", "till"]]
+    content = {
+        "ifName": "eth0",
+        "cniArgs": arguments,
+        "result": {"ips": [{"address": each} for each in addresses]},
+    }
+    (folder / name).write_text(json.dumps(content | fields))
+    os.utime(folder / name, (time.time() - age,) * 2)
+
+
+def found(folder):
+    context = Context(Config("here", cni_results=folder))
+    CniResults(context).load()
+    return context.view.observations.pod_addresses
+
+
+def test_only_the_pods_own_interface_counts(tmp_path):
+    write(tmp_path, "pods", "10.244.0.5/24", "fd44:0::5/64", age=2)
+    write(tmp_path, "second-network", "192.168.9.9/24", ifName="net1")
+    write(tmp_path, "loopback", "127.0.0.1/8", networkName="cni-loopback")
+    write(tmp_path, "not-a-pod", "10.88.0.2/16", cniArgs=[])
+    write(tmp_path, "no-address", "nonsense")
+    (tmp_path / "half-written").write_text('{"ifName": "et')
+    os.mkfifo(tmp_path / "pipe")
+    assert found(tmp_path) == {("shop", "till"): ("10.244.0.5", "fd44::5")}
+
+
+@pytest.mark.parametrize("age", [2, YEAR, -YEAR], ids=["restarted", "rebooted", "clock-went-back"])
+def test_a_sandbox_that_was_never_torn_down_loses(tmp_path, age):
+    write(tmp_path, "a-live", "10.244.0.6/24")
+    write(tmp_path, "z-stale", "10.244.0.5/24", age=age)
+    assert found(tmp_path) == {("shop", "till"): ("10.244.0.6",)}
+
+
+def test_a_missing_folder_corrects_nothing(tmp_path):
+    assert found(tmp_path / "missing") == {}

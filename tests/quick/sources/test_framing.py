@@ -1,0 +1,88 @@
+"""Lists and watches, cut into pieces anywhere."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edgeproxy.sources import limits
+from edgeproxy.sources.api.errors import BadReplyError, StatusError
+from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
+from edgeproxy.sources.api.reflector import backoff
+
+DECOYS = st.sampled_from(['},{"metadata":{', '"items":[{"metadata"', "]}", "\\", "\n", "é"])
+ITEMS = st.lists(
+    st.builds(
+        lambda text, nested: {"metadata": {"note": text, "owners": [{"metadata": 1}] * nested}},
+        DECOYS,
+        st.integers(0, 3),
+    ),
+    max_size=12,
+)
+STYLES = st.sampled_from(
+    [{"separators": (",", ":")}, {"sort_keys": True}, {"indent": 2, "ensure_ascii": False}]
+)
+
+
+def pieces(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+@given(ITEMS, STYLES, st.integers(1, 300))
+def test_a_list_gives_each_item_once_however_it_is_cut(items, style, size):
+    body = json.dumps(
+        {"metadata": {"resourceVersion": "7", "continue": "next"}, "items": items}, **style
+    ).encode()
+    splitter = ListSplitter()
+    early = [raw for piece in pieces(body, size) for raw in splitter.feed(piece)]
+    rest, meta = splitter.finish()
+    assert [json.loads(bytes(raw)) for raw in early + rest] == items
+    assert (meta.resource_version, meta.next_page) == ("7", "next")
+
+
+@pytest.mark.parametrize("opening", ["metadata", "apiVersion"])
+def test_a_long_list_is_never_held(opening):
+    item = {opening: "v1", "managedFields": [{opening: "v1"}] * 5, "filler": "x" * 1000}
+    splitter = ListSplitter()
+    for piece in pieces(json.dumps({"items": [item] * 2000}).encode(), 1 << 16):
+        splitter.feed(piece)
+    assert len(splitter.finish()[0]) == 1
+
+
+@pytest.mark.parametrize("body", [b"", b'{"items":[{"a":1},{"a":2}', b'{"items":[{"a":1},,{"a":2}]}', b"[]"])
+def test_a_list_that_is_not_whole_is_refused(body):
+    splitter = ListSplitter()
+    splitter.feed(body)
+    with pytest.raises(BadReplyError):
+        splitter.finish()
+
+
+def test_a_page_has_a_limit(monkeypatch):
+    monkeypatch.setattr(limits, "PAGE_BYTES", limits.MIB)
+    splitter = ListSplitter()
+    splitter.feed(b'{"items":[')
+    with pytest.raises(BadReplyError, match="a list page is larger than 1 MiB"):
+        for _ in range(200):
+            splitter.feed(b'{"a":"%b"},' % (b"x" * 10_000))
+
+
+@given(ITEMS, st.integers(1, 300))
+def test_a_watch_gives_each_event_once_however_it_is_cut(items, size):
+    body = "".join(json.dumps({"type": "ADDED", "object": item}) + "\n" for item in items).encode()
+    splitter = EventSplitter()
+    assert [
+        json.loads(bytes(each.object)) for piece in pieces(body, size) for each in splitter.feed(piece)
+    ] == items
+
+
+@pytest.mark.parametrize(("failures", "span"), [(0, (0.125, 0.5)), (3, (1, 4)), (4, (2, 8)), (10**6, (2, 8))])
+def test_backoff_is_jittered_and_capped(failures, span):
+    assert backoff(failures, lambda *ends: ends) == span
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"), [("3", 3), ("9" * 400, 300), ("-1", 0), ("tomorrow", 0), ("", 0)]
+)
+def test_retry_after(header, seconds):
+    assert StatusError(429, "", header).retry_after == seconds
