@@ -29,7 +29,7 @@ class EventBudget:
         self._tokens = min(BURST, self._tokens + (now - self._counted_at) / REFILL_SECONDS)
         self._counted_at = now
         self._told_at = {each: self._told_at[each] for each in mistakes if each in self._told_at}
-        never = now - 2 * REPEAT_SECONDS
+        never = float("-inf")
         longest_ago = min(mistakes, key=lambda each: self._told_at.get(each, never), default=None)
         if longest_ago is None or self._tokens < 1:
             return None

@@ -36,7 +36,7 @@ class EndpointVerdict(Struct, frozen=True):
     address: str
     pod: str | None
     node: str | None
-    group: str | None
+    group: str | None  # None also for a Node that the agent has no need to watch.
     tier: str | None  # The first that admits it.
     kept: bool
     reason: str

@@ -17,6 +17,7 @@ from edgeproxy.admin import health, local_socket
 from edgeproxy.admin.doctor.evidence import AgentEvidence
 from edgeproxy.admin.events import Events
 from edgeproxy.admin.local_socket import Question
+from edgeproxy.admin.mistakes import report_unreadable_scopes
 from edgeproxy.admin.reporter import Census, Reporter
 from edgeproxy.admin.reports import Explanation, ProblemReport, SourceReport, Status
 from edgeproxy.cluster.records import KINDS, Key
@@ -60,6 +61,7 @@ class Admin:
             context.config.node_name, context.problems, feed.create, lambda: feed.status().connected
         )
         self._one_scrape = asyncio.Lock()
+        report_unreadable_scopes(context)
 
     async def run(self) -> None:
         config = self._context.config
@@ -76,7 +78,7 @@ class Admin:
         listen = partial(self._context.sockets.listen, socket.SOCK_STREAM, *address)
         advice = f"stop what holds it, most often kube-proxy, or choose another with {flag}"
         subject = f"port {address[1]} of {address[0]}"
-        await http.serve(await self._listener(listen, "PortUnavailable", subject, advice), handler)
+        await http.serve(await self._listener(listen, "PortTaken", subject, advice), handler)
 
     async def _serve_locally(self) -> None:
         folder = self._context.config.state_dir

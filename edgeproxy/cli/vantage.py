@@ -12,6 +12,7 @@ import click
 
 from edgeproxy.admin import local_socket
 from edgeproxy.cli import flags
+from edgeproxy.cluster.records import Node
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
@@ -37,8 +38,9 @@ def work_out(given: Mapping[str, Any]) -> Context | None:
     elif _beside_agent(given):
         return None
     context = read_cluster(flags.to_config(given))
-    if context.store.own_node is None:
-        name, known = context.config.node_name, [node.name for node in context.store.nodes.values()]
+    name, own = context.config.node_name, context.store.own_node
+    known = [node.name for node in context.store.nodes.values() if node is not own]
+    if own is None or (known and own == Node(name)):  # Manifests imply a bare Node for any name.
         close = get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}?" if close else "name one with --node-name"
         raise FatalError(f"the cluster has no Node {name}: {hint}")

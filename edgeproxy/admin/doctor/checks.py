@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from ipaddress import ip_address, ip_network
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -76,6 +77,18 @@ def _forwarding(host: HostEvidence, agent: AgentEvidence) -> _Findings:
     for key in ("net.ipv4.ip_forward", *["net.ipv6.conf.all.forwarding"] * ipv6):
         if not host.sysctls.get(key):
             yield "error", f"{key} is off, so pods cannot reach Services.", _set_sysctl(key, 1)
+
+
+def _route(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+    address = agent.cluster.cluster_ip if agent.cluster else ""
+    if host.routes is None:
+        yield "skipped", "The node's routes could not be read.", "Install iproute2."
+    elif address and not any(ip_address(address) in ip_network(each, strict=False) for each in host.routes):
+        yield (
+            "warning",
+            f"No route covers ClusterIPs such as {address}, so programs on the host network cannot use them.",
+            "Add a static route for the Service CIDR over any link, or a default route.",
+        )
 
 
 def _forward_policy(host: HostEvidence, agent: AgentEvidence) -> _Findings:
@@ -222,6 +235,7 @@ CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], _Findings]] = {
     "agent": _agent,
     "permissions": _permissions,
     "forwarding": _forwarding,
+    "service-route": _route,
     "forward-policy": _forward_policy,
     "bridge-netfilter": _bridge_netfilter,
     "conntrack": _conntrack,

@@ -5,6 +5,7 @@ from msgspec import Struct
 from edgeproxy.cluster.records import Key, family_of
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
+from edgeproxy.scope.dns_addresses import KUBE_DNS
 from edgeproxy.scope.view import View
 
 MAX_REPEATS = 3  # Enough to show the pattern.
@@ -27,6 +28,7 @@ class HostEvidence(Struct, frozen=True):
     sysctls: dict[str, int] = {}  # One that the kernel lacks is absent.
     links: tuple[str, ...] = ()
     pod_bridges: tuple[str, ...] = ()
+    routes: tuple[str, ...] | None = None  # IPv4 destinations, as CIDRs. None: they could not be read.
     firewall: Firewall | None = None  # None: it could not be read.
     taken_ports: tuple[tuple[str, str], ...] = ()  # (the flag that moves it, what could not be bound)
 
@@ -45,6 +47,7 @@ class ClusterEvidence(Struct, frozen=True):
     has_ipv6_pods: bool
     dns_addresses: tuple[str, ...]
     repeated: dict[str, tuple[str, ...]]  # A pod address, and the nodes that have it.
+    cluster_ip: str = ""  # Of some IPv4 Service, to look for a route to.
 
 
 class AgentEvidence(Struct, frozen=True):
@@ -62,10 +65,14 @@ class AddressCensus:
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._cluster_ip = ""
         self._first_node: dict[str, str] = {}
         self._repeated: dict[str, tuple[str, ...]] = {}
 
     def count(self, service: Key) -> None:
+        if not self._cluster_ip and service != KUBE_DNS:
+            addresses = self._view.services[service].service.cluster_ips
+            self._cluster_ip = next((each for each in addresses if family_of(each) == 4), "")
         for owner in self._view.store.slices_of(service):
             for endpoint in owner.endpoints:
                 if endpoint.node and endpoint.ready and not endpoint.terminating:
@@ -81,4 +88,5 @@ class AddressCensus:
             has_ipv6_pods=node is not None and 6 in map(family_of, node.pod_cidrs),
             dns_addresses=dns_addresses,
             repeated=self._repeated,
+            cluster_ip=self._cluster_ip,
         )

@@ -46,9 +46,17 @@ def look_at_host(config: Config, try_ports: bool) -> HostEvidence:
         sysctls={key: int(value) for key, value in values.items() if value},
         links=tuple(name for _, name in socket.if_nameindex()),
         pod_bridges=tuple(name for name, kind in kinds.items() if kind == "bridge" and name in masters),
+        routes=_routes(),
         firewall=_firewall(),
         taken_ports=_taken_ports(config) if try_ports else (),
     )
+
+
+def _routes() -> tuple[str, ...] | None:
+    if (listing := _output("ip", "-4", "-json", "route", "show", "table", "all")) is None:
+        return None
+    unicast = (route["dst"] for route in json.loads(listing) if route.get("type", "unicast") == "unicast")
+    return tuple("0.0.0.0/0" if each == "default" else each for each in unicast)
 
 
 def _firewall() -> Firewall | None:

@@ -1,0 +1,74 @@
+"""Judgements that the lab cannot stage, or that must stay silent. tests/lab/admin has the rest."""
+
+import pytest
+from msgspec import structs
+
+from edgeproxy.admin.doctor.checks import CHECKS, diagnose
+from edgeproxy.admin.doctor.evidence import (
+    AgentEvidence,
+    ClusterEvidence,
+    Firewall,
+    HostEvidence,
+    ProcessEvidence,
+)
+from edgeproxy.admin.reporter import Reporter
+from edgeproxy.runtime.config import Config, DnsConfig, ProxyConfig
+from tests.quick.admin.scenery import cluster, on
+
+FORWARDING = {"net.ipv4.ip_forward": 1}
+HOST = HostEvidence(FORWARDING, routes=("10.96.0.0/12",), firewall=Firewall())
+CLUSTER = ClusterEvidence(True, "shop", False, ("169.254.96.16", "10.96.0.10"), {}, "10.96.0.1")
+AGENT = AgentEvidence(True, Config("a1"), ProcessEvidence(nameservers=("192.0.2.53",)), CLUSTER)
+KUBE_PROXY = {
+    "firewall": Firewall(iptables={"iptables-legacy": "*nat\n-A KUBE-SERVICES -j KUBE-NODEPORTS\n"})
+}
+REPEATED = {"cluster": structs.replace(CLUSTER, repeated={"172.17.0.2": ("a1", "a2")})}
+OURSELVES = ("169.254.96.16", 53)
+
+
+def config(**fields):
+    return {"config": Config("a1", **fields)}
+
+
+@pytest.mark.parametrize(
+    ("host", "agent", "expected"),
+    [
+        ({}, {}, {}),
+        ({}, {"cluster": structs.replace(CLUSTER, has_ipv6_pods=True)}, {"forwarding": "error"}),
+        ({"pod_bridges": ("cni0",)}, {}, {"bridge-netfilter": "error"}),
+        (
+            {
+                "sysctls": FORWARDING
+                | {"net.netfilter.nf_conntrack_count": 9, "net.netfilter.nf_conntrack_max": 10}
+            },
+            {},
+            {"conntrack": "warning"},
+        ),
+        (KUBE_PROXY, {}, {"kube-proxy": "warning"}),
+        ({"links": ("kube-ipvs0",)}, {}, {"kube-proxy": "warning"}),
+        (KUBE_PROXY, config(proxy=ProxyConfig(manage="scoped")), {}),
+        ({"firewall": None}, {}, dict.fromkeys(("forward-policy", "kube-proxy", "edgemesh"), "skipped")),
+        ({}, {"process": ProcessEvidence(nameservers=("10.96.0.10",))}, {"resolver": "error"}),
+        ({}, {"process": ProcessEvidence(nameservers=("10.96.0.10", "192.0.2.53"))}, {"resolver": "warning"}),
+        ({}, {"process": ProcessEvidence()}, {"resolver": "warning"}),
+        ({}, config(dns=DnsConfig(stub_domains={"corp": (OURSELVES,)})), {"resolver": "error"}),
+        ({}, config(dns=DnsConfig(upstreams=(("169.254.96.16", 5353),))), {}),
+        ({}, config(dns=DnsConfig(enabled=False, upstreams=(OURSELVES,))), {}),
+        ({}, {"process": ProcessEvidence((), False, ("192.0.2.53",))}, {"permissions": "error"}),
+        ({}, {"cluster": structs.replace(CLUSTER, node_found=False, group="")}, {"group": "error"}),
+        ({}, REPEATED, {"pod-addresses": "error"}),
+        ({}, REPEATED | config(proxy=ProxyConfig(pod_network="unrouted")), {}),
+    ],
+)
+def test_findings(host, agent, expected):
+    findings = diagnose(structs.replace(HOST, **host), structs.replace(AGENT, **agent))
+    faults = [each for each in findings if each.result != "ok"]
+    assert {each.check: each.result for each in faults} == expected
+    assert all(each.message and each.remedy for each in faults)
+    assert {each.check for each in findings} == set(CHECKS)
+
+
+async def test_an_address_that_moved_to_another_node_is_no_repeat():
+    leaving = on("a1", "10.0.0.1", ready=False, terminating=True)
+    context = cluster(leaving, on("a2", "10.0.0.1"), on("a1", "10.0.0.2"), on("b1", "10.0.0.2"))
+    assert (await Reporter(context).cluster_evidence()).repeated == {"10.0.0.2": ("a1", "b1")}
