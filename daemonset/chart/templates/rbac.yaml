@@ -22,13 +22,10 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   {{- if ne .Values.platform "kubernetes" }}
-  # An edge cache may serve no slices, and may keep only one list of Nodes.
+  # For an edge platform that serves no slices.
   - apiGroups: [""]
     resources: [endpoints]
     verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get]
   {{- end }}
   - apiGroups: [""]
     resources: [events]
