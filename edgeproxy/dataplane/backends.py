@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.iptables.backend import IptablesBackend
-from edgeproxy.dataplane.nftables.backend import NftablesBackend
+from edgeproxy.dataplane.nftables.backend import NftablesBackend, remove_tables
 from edgeproxy.runtime.errors import FatalError
 
 # In the order that `auto` prefers them.
@@ -40,9 +39,12 @@ def remove_rules(keep: str = "") -> list[str]:
     removed = []
     for name, make in BACKENDS.items():
         for family in FAMILIES if name != keep else ():
-            backend = None
-            with suppress(BackendError):  # A back end that is not installed has left nothing.
+            if name == "nftables":
+                removed += remove_tables(family)
+                continue
+            try:
                 backend = make(family)
-            if backend:
-                removed += backend.remove()
+            except BackendError:
+                continue  # Its tools are not installed.
+            removed += backend.remove()
     return removed

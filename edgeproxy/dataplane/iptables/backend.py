@@ -11,7 +11,7 @@ from edgeproxy.dataplane.iptables.chains import PREFIX
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.iptables.host_rules import HOST_PREFIX
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
-from edgeproxy.dataplane.nftables import events
+from edgeproxy.dataplane.nftables import netlink
 
 _NAT_HOOKS = [
     Hook("PREROUTING", tree.SERVICES),
@@ -83,11 +83,11 @@ class IptablesBackend:
         """iptables has no change events, so this compares, and skips as much of that as it can."""
         try:
             saved = self._tools.save() if self._tools.legacy else ""
-            seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else events.generation()
+            seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else netlink.generation()
             if seen == self._last_seen:
                 return False
             tables = tools.parse(saved or self._tools.save())
-        except (BackendError, OSError):
+        except BackendError:
             return False  # Another program may hold the lock. The next check will tell.
         intact = _found(self._host_tables, tables) and (
             not self._tree or _found(_service_tables(self._tree), tables)

@@ -8,16 +8,16 @@ from contextlib import suppress
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
-from edgeproxy.dataplane.nftables import elements, host_rules, layout, tickets
+from edgeproxy.dataplane.nftables import elements, host_rules, layout, netlink, tickets
 from edgeproxy.dataplane.nftables.elements import Generation
 from edgeproxy.dataplane.nftables.events import ForeignChanges
 from edgeproxy.dataplane.nftables.layout import Layout
-from edgeproxy.dataplane.nftables.library import Nft
+from edgeproxy.dataplane.nftables.library import ANCHOR_SET, Nft
 
-_OBJECT = re.compile(r"^\t(chain|set|map) (\S+) \{", re.MULTILINE)
 _GENERATION = re.compile(r"g(\d{1,9})/")
 _UDP_DOOR = re.compile(r"(?:([0-9a-f.:]+) \. )?udp \. (\d+) :")
 _TABLES = (layout.TABLE, host_rules.TABLE)
+_TRIAL_BATCH = 100  # Frontends.
 
 
 class NftablesBackend:
@@ -25,33 +25,34 @@ class NftablesBackend:
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        self._ip = layout.nft_family(family)
+        self._domain = _domain(family)
         self._nft = Nft()
         self._foreign: ForeignChanges | None = None
         self._tampered = False
         self._live = Generation(Layout(family, 0), tickets.Tickets())
+        self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
         self._watch()
         self._tampered = False
-        chains, sets = self._objects(layout.TABLE)
-        number = 1 + max(
-            (int(found[1]) for name in chains + sets if (found := _GENERATION.match(name))), default=0
+        chains, sets = self._objects()
+        numbers = (int(found[1]) for name in chains + sets if (found := _GENERATION.match(name)))
+        fresh = Generation(
+            Layout(self._family, 1 + max(numbers, default=0)), self._inherit_tickets(sets, frontends)
         )
-        fresh = Generation(Layout(self._family, number), self._inherit_tickets(sets, frontends))
         try:
-            self._nft.run(fresh.layout.skeleton(pod_cidrs))
+            self._change(fresh.layout.skeleton(pod_cidrs))
             for transaction in fresh.transactions((None, frontend) for frontend in frontends):
-                self._nft.run(transaction)
-        except BackendError:
-            with suppress(BackendError):  # Or retries would pile up half-built generations.
-                built = (
+                self._change(transaction)
+            self._switch_to(fresh.layout)
+        except BackendError:  # Retries must not pile up half-built generations.
+            self._delete(
+                *(
                     [name for name in names if name.startswith(fresh.layout.prefix)]
-                    for names in self._objects(layout.TABLE)
+                    for names in self._objects()
                 )
-                self._nft.run(fresh.layout.delete(*built))
+            )
             raise
-        self._switch_to(fresh.layout)
         self._live = fresh
         doors = {
             door
@@ -59,8 +60,7 @@ class NftablesBackend:
             if name.endswith(("/addresses", "/node-ports"))
             for door in self._udp_doors(name)
         }
-        old_chains = [name for name in chains if name not in layout.HOOKS]
-        self._delete(old_chains, [name for name in sets if name != layout.AFFINITY_SET])
+        self._delete(chains, sets)
         return doors
 
     def update(self, changes: Sequence[Change]) -> None:
@@ -68,81 +68,82 @@ class NftablesBackend:
         # waits until it is unused both before and after an update.
         idle = set(self._live.unused_pickers())
         for transaction in self._live.transactions(changes):
-            self._nft.run(transaction)
+            self._change(transaction)
         for picker in idle.intersection(self._live.unused_pickers()):
             with suppress(BackendError):
-                self._nft.run(self._live.layout.delete_picker(picker))
+                self._change(self._live.layout.delete_picker(picker))
                 self._live.forget(picker)
 
     def write_host_rules(self, rules: HostRules) -> None:
         self._watch()
-        table = f"{self._ip} {host_rules.TABLE}"
+        table = f"{self._live.layout.ip} {host_rules.TABLE}"
         script, kept = host_rules.script(self._family, rules)
-        stale = [name for name in self._objects(host_rules.TABLE)[0] if name not in kept]
+        stale = [name for name in netlink.chain_names(self._domain, host_rules.TABLE) if name not in kept]
         try:
-            self._nft.run(script + "".join(f"delete chain {table} {name}\n" for name in stale))
-        except BackendError:  # Someone has put another kind of chain under one of our names.
-            self._nft.run(f"add table {table}\ndelete table {table}\n{script}")
+            self._nft.change(table, script + "".join(f"delete chain {table} {name}\n" for name in stale))
+        except BackendError:  # Someone may have put another kind of chain under one of our names.
+            netlink.delete_table(self._domain, host_rules.TABLE)
+            self._nft.change(table, script)
 
     def try_out(self, frontends: Collection[Frontend]) -> None:
-        trial = Layout(self._family, 0, "edgeproxy-trial")
         pending = list(frontends)
-        while True:
-            batch, pending = pending[:100], pending[100:]
-            made = Generation(trial, tickets.Tickets()).transactions((None, frontend) for frontend in batch)
-            self._nft.run(trial.skeleton(()) + "".join(made) + trial.hooks(), dry=True)
-            if not pending:
-                return
+        for start in range(0, max(1, len(pending)), _TRIAL_BATCH):
+            trial = Layout(self._family, 0, "edgeproxy-trial")
+            script = trial.skeleton(())
+            changes = ((None, frontend) for frontend in pending[start : start + _TRIAL_BATCH])
+            script += "".join(Generation(trial, tickets.Tickets()).transactions(changes))
+            self._nft.change(trial.table, script + trial.hooks(), dry=True)
 
     def holds(self, frontends: Collection[Frontend]) -> bool:
         """Listing would load a whole map. But adding fails if a value differs, and deleting if it is gone."""
+        live = self._live.layout
         try:
-            for frontend in frontends:
+            for expected in map(self._live.elements, frontends):
                 for verb in ("add", "delete"):
-                    self._nft.run(
-                        elements.script(self._live.layout, verb, self._live.elements(frontend)), dry=True
+                    self._nft.change(
+                        self._table, live.declare(expected) + elements.script(live, verb, expected), dry=True
                     )
-        except (BackendError, KeyError):
+        except (BackendError, KeyError):  # KeyError: it has not been written yet.
             return False
-        self._tampered |= self.drifted()
+        self._tampered = self.drifted()
         return not self._tampered
 
     def drifted(self) -> bool:
         if self._foreign is None:
             return False
-        changed, domain = self._foreign.tables(), socket.AF_INET6 if self._family == 6 else socket.AF_INET
+        changed = self._foreign.tables()
         tampered, self._tampered = self._tampered, False
-        return tampered or changed is None or any((domain, table) in changed for table in _TABLES)
+        return tampered or changed is None or any((self._domain, table) in changed for table in _TABLES)
 
     def remove(self) -> list[str]:
-        removed = []
-        for table in _TABLES:
-            with suppress(BackendError):
-                self._nft.run(f"delete table {self._ip} {table}")
-                removed.append(f"nftables table {self._ip} {table}")
-        return removed
+        self._foreign = None
+        return remove_tables(self._family)
+
+    def _change(self, script: str) -> None:
+        self._nft.change(self._table, script)
 
     def _watch(self) -> None:
         if self._foreign is None:
+            chain = f"chain {self._table}"
             self._foreign = ForeignChanges(
-                lambda name: self._nft.run(f"add table ip {name}\ndelete table ip {name}")
+                lambda name: self._change(f"add {chain} {name}\ndelete {chain} {name}")
             )
 
-    def _objects(self, table: str) -> tuple[list[str], list[str]]:
-        """The names of a table's chains, and of its sets and maps."""
-        try:
-            found = _OBJECT.findall(self._nft.run(f"list table {self._ip} {table}", terse=True))
-        except BackendError:
-            return [], []
-        return [name for kind, name in found if kind == "chain"], [
-            name for kind, name in found if kind != "chain"
+    def _objects(self) -> tuple[list[str], list[str]]:
+        """The chains, and the sets and maps, other than those that outlast generations."""
+        chains, sets = (
+            netlink.chain_names(self._domain, layout.TABLE),
+            netlink.set_names(self._domain, layout.TABLE),
+        )
+        lasting = (layout.AFFINITY_SET, ANCHOR_SET)
+        return [name for name in chains if name not in layout.HOOKS], [
+            name for name in sets if name not in lasting
         ]
 
     def _list_map(self, name: str) -> str:
-        try:
-            return self._nft.run(f"list map {self._ip} {layout.TABLE} {name}")
-        except BackendError:
-            return ""
+        with suppress(BackendError):
+            return self._nft.list_map(self._table, name)
+        return ""
 
     def _udp_doors(self, name: str) -> list[Door]:
         found = _UDP_DOOR.findall(self._list_map(name))
@@ -152,7 +153,8 @@ class NftablesBackend:
         inherited: dict[tuple[str, str], list[str]] = {}
         for name in sets:
             if "-sticky-" in name and name.count("/") == 1:
-                inherited |= tickets.parse_listing(self._list_map(name))
+                for place, found in tickets.parse_listing(self._list_map(name)).items():
+                    inherited.setdefault(place, []).extend(found)
         book = tickets.Tickets()
         for frontend in frontends if inherited else ():
             book.inherit(frontend, elements.door_key(frontend.door), inherited)
@@ -160,15 +162,31 @@ class NftablesBackend:
 
     def _switch_to(self, fresh: Layout) -> None:
         try:
-            self._nft.run(fresh.hooks())
-        except BackendError:  # Someone has put another kind of chain under one of our names.
-            misfits = [name for name in self._objects(layout.TABLE)[0] if name in layout.HOOKS]
-            self._nft.run(fresh.delete(misfits, []) + fresh.hooks())
+            self._change(fresh.hooks())
+        except BackendError:  # Someone may have put another kind of chain under one of our names.
+            misfits = [
+                name for name in netlink.chain_names(self._domain, layout.TABLE) if name in layout.HOOKS
+            ]
+            self._change(fresh.delete(misfits, []) + fresh.hooks())
 
     def _delete(self, chains: list[str], sets: list[str]) -> None:
         """In two steps, for kernels before 6.2. What stays is unreachable, and goes with the next rewrite."""
         if chains or sets:
             with suppress(BackendError):
-                flush = "".join(f"flush chain {self._live.layout.table} {name}\n" for name in chains)
-                self._nft.run(flush + self._live.layout.delete([], sets))
-                self._nft.run(self._live.layout.delete(chains, []))
+                flush = "".join(f"flush chain {self._table} {name}\n" for name in chains)
+                self._change(flush + self._live.layout.delete([], sets))
+                self._change(self._live.layout.delete(chains, []))
+
+
+def remove_tables(family: Family) -> list[str]:
+    """It needs no libnftables, so an agent that has lost the library can still move to another back end."""
+    try:
+        netlink.generation()
+    except BackendError:
+        return []  # This kernel has no nftables.
+    removed = (table for table in _TABLES if netlink.delete_table(_domain(family), table))
+    return [f"nftables table {layout.nft_family(family)} {table}" for table in removed]
+
+
+def _domain(family: Family) -> int:
+    return socket.AF_INET6 if family == 6 else socket.AF_INET

@@ -44,11 +44,8 @@ class _Transaction:
             self.size += len(elements)
 
     def __str__(self) -> str:
-        return (
-            self.prologue
-            + script(self._layout, "delete", self._deleted)
-            + script(self._layout, "add", self._added)
-        )
+        changes = script(self._layout, "delete", self._deleted) + script(self._layout, "add", self._added)
+        return self.prologue + self._layout.declare(self._deleted | self._added) + changes
 
 
 def script(layout: Layout, verb: str, elements: Elements) -> str:
@@ -60,6 +57,7 @@ def script(layout: Layout, verb: str, elements: Elements) -> str:
     return "".join(
         f"{verb} element {layout.table} {name} {{ {listed(members)} }}\n"
         for name, members in elements.items()
+        if members
     )
 
 

@@ -21,7 +21,7 @@ def script(family: Family, rules: HostRules) -> tuple[str, list[str]]:
     if rules.hop_peers is not None:
         chains |= hops.rules(ip, [each for each in rules.hop_peers if family_of(each) == family])
     table = f"{ip} {TABLE}"
-    lines = [f"add table {table}", f"flush table {table}"]
+    lines = [f"flush table {table}"]
     hooks, filled = _DNS_HOOKS | hops.HOOKS, [name for name in chains if chains[name]]
     for name in filled:
         lines.append(f"add chain {table} {name} {{ type {hooks[name]}; policy accept; }}")

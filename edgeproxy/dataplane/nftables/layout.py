@@ -5,7 +5,8 @@ A rewrite fills a new generation beside the live one, and then points the hooks 
 draws the packet path.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from ipaddress import collapse_addresses, ip_network
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family
@@ -45,38 +46,50 @@ class Layout:
         self.ip = nft_family(family)
         self.table = f"{self.ip} {table}"
         self.prefix = f"g{generation}/"
-        self._address_type = f"ipv{family}_addr"
         self._loopback = "::1" if family == 6 else "127.0.0.0/8"
-        self._port_key = "meta l4proto . th dport"
-        self._address_key = f"{self.ip} daddr . {self._port_key}"
+        self._port_key = port = "meta l4proto . th dport"
+        self._address_key = door = f"{self.ip} daddr . {port}"
+        source, g = f"{self.ip} saddr", self.prefix
+        # nft 1.0.6 miscompiles `meta l4proto` in the key of a set of ranges.
+        self._allowed_key = (
+            f"{self.ip} daddr . {'ip6 nexthdr' if family == 6 else 'ip protocol'} . th dport . {source}"
+        )
+        # All by `typeof`: a set that a newer nft declares by `type` crashes the host's nft before 1.1.2.
+        self._sets = {
+            AFFINITY_SET: f"typeof {source} . meta priority; flags dynamic,timeout; size {MAX_AFFINITIES};",
+            f"{g}pods": f"typeof {source}; flags interval;",
+            f"{g}cluster-ips": f"typeof {source};",
+            f"{g}hairpins": f"typeof {source} . {self.ip} daddr;",
+            f"{g}not-for-node": f"typeof {door};",
+            f"{g}guarded": f"typeof {door};",
+            f"{g}allowed": f"typeof {self._allowed_key}; flags interval;",
+            f"{g}addresses": f"typeof {door} : verdict;",
+            f"{g}node-ports": f"typeof {port} : verdict;",
+            f"{g}outside-addresses": f"typeof {door} : verdict;",
+            f"{g}outside-node-ports": f"typeof {port} : verdict;",
+        }
+
+    def declare(self, names: Iterable[str]) -> str:
+        """Makes these sets and maps if they are missing, and known to the rest of the script."""
+        kinds = {name: "map" if " : " in self._sets[name] else "set" for name in names}
+        return "".join(
+            f"add {kind} {self.table} {name} {{ {self._sets[name]} }}\n" for name, kind in kinds.items()
+        )
 
     def skeleton(self, pod_cidrs: Sequence[str]) -> str:
         g, ip, door, port = self.prefix, self.ip, self._address_key, self._port_key
-        address, port_type = self._address_type, "inet_proto . inet_service"
-        door_type = f"{address} . {port_type}"
         to_node = f"fib daddr type local {ip} daddr != {self._loopback}"
-        # nft 1.0.6 miscompiles `meta l4proto` in the key of a set of ranges.
-        protocol = "ip6 nexthdr" if ip == "ip6" else "ip protocol"
-        pods = f"elements = {{ {', '.join(pod_cidrs)} }};" if pod_cidrs else ""
+        pods = ", ".join(map(str, collapse_addresses(map(ip_network, pod_cidrs))))  # type: ignore[type-var]
         return f"""
+            {self.declare(self._sets)}
+            {f"add element {self.table} {g}pods {{ {pods} }}" if pods else ""}
             table {self.table} {{
-                set {AFFINITY_SET} {{ type {address} . classid; flags dynamic,timeout; size {MAX_AFFINITIES}; }}
-                set {g}pods {{ type {address}; flags interval; auto-merge; {pods} }}
-                set {g}cluster-ips {{ type {address}; }}
-                set {g}hairpins {{ type {address} . {address}; }}
-                set {g}not-for-node {{ type {door_type}; }}
-                set {g}guarded {{ type {door_type}; }}
-                set {g}allowed {{ type {door_type} . {address}; flags interval; }}
-                map {g}addresses {{ type {door_type} : verdict; }}
-                map {g}node-ports {{ type {port_type} : verdict; }}
-                map {g}outside-addresses {{ type {door_type} : verdict; }}
-                map {g}outside-node-ports {{ type {port_type} : verdict; }}
                 chain {g}refuse {{
                     meta l4proto tcp reject with tcp reset
                     reject
                 }}
                 chain {g}guard {{
-                    {ip} daddr . {protocol} . th dport . {ip} saddr != @{g}allowed drop
+                    {self._allowed_key} != @{g}allowed drop
                 }}
                 chain {g}services {{
                     {door} vmap @{g}addresses
@@ -128,7 +141,6 @@ class Layout:
         )
 
     def add_picker(self, picker: Picker) -> str:
-        """nft 1.0.6 can bind such a map to a rule only in the transaction that makes the map."""
         name, ip = self.name(picker), self.ip
         key = self._port_key if picker.node_port else self._address_key
         draw = f"{key} . numgen random mod {picker.size}"
@@ -139,9 +151,10 @@ class Layout:
             Masquerade.FROM_NODE: f"fib saddr type local {_MARK}",
         }[picker.masquerade]
         if not picker.ticketed:
+            self._sets[name] = f"typeof {draw} : {ip} daddr . th dport;"
             return f"""
+                {self.declare([f"{self.prefix}pods", name])}
                 table {self.table} {{
-                    map {name} {{ typeof {draw} : {ip} daddr . th dport; }}
                     chain {name} {{
                         {masquerade}
                         dnat {ip} to {draw} map @{name}
@@ -151,7 +164,11 @@ class Layout:
         # Here one choice feeds several lookups. It is kept as the target's *ticket* in the packet's
         # priority, the one scratch field that no network plugin has a claim on.
         ticket, client = f"{key} . meta priority", f"{ip} saddr . meta priority"
-        recall = remember = take_hop = hop_map = ""
+        maps = {
+            name: f"typeof {ticket} : {ip} daddr . th dport;",
+            f"{name}/tickets": f"typeof {draw} : meta priority;",
+        }
+        recall = remember = take_hop = ""
         if picker.affinity_seconds:
             # `numgen inc mod 1 offset N` is the constant N, which nft before 1.0.9 cannot concatenate.
             recall = "\n".join(
@@ -161,13 +178,12 @@ class Layout:
             )
             remember = f"update @{AFFINITY_SET} {{ {client} timeout {picker.affinity_seconds}s }}"
         if picker.hops:
-            hop_map = f"map {name}/hops {{ typeof {ticket} : ct mark; }}"
+            maps[f"{name}/hops"] = f"typeof {ticket} : ct mark;"
             take_hop = f"ct mark set {ticket} map @{name}/hops meta mark set ct mark"
+        self._sets |= maps
         return f"""
+            {self.declare([f"{self.prefix}pods", AFFINITY_SET, *maps])}
             table {self.table} {{
-                map {name} {{ typeof {ticket} : {ip} daddr . th dport; }}
-                map {name}/tickets {{ typeof {draw} : meta priority; }}
-                {hop_map}
                 chain {name}/deliver {{
                     {remember}
                     {take_hop}

@@ -5,7 +5,7 @@ from functools import cache
 
 from edgeproxy.dataplane.backend import BackendError
 
-_OUTPUT_TERSE = 1 << 11  # nftables/libnftables.h
+ANCHOR_SET = "anchor"
 
 
 @cache
@@ -17,13 +17,11 @@ def _load() -> ctypes.CDLL:
     context = ctypes.c_void_p
     for name, result, arguments in (
         ("nft_ctx_new", context, [ctypes.c_uint32]),
-        ("nft_ctx_free", None, [context]),
         ("nft_ctx_buffer_output", ctypes.c_int, [context]),
         ("nft_ctx_buffer_error", ctypes.c_int, [context]),
         ("nft_ctx_get_output_buffer", ctypes.c_char_p, [context]),
         ("nft_ctx_get_error_buffer", ctypes.c_char_p, [context]),
         ("nft_ctx_set_dry_run", None, [context, ctypes.c_bool]),
-        ("nft_ctx_output_set_flags", None, [context, ctypes.c_uint]),
         ("nft_run_cmd_from_buffer", ctypes.c_int, [context, ctypes.c_char_p]),
     ):
         function = getattr(library, name)
@@ -40,21 +38,26 @@ class Nft:
         self._library.nft_ctx_buffer_output(self._context)
         self._library.nft_ctx_buffer_error(self._context)
 
-    def run(self, script: str, *, dry: bool = False, terse: bool = False) -> str:
-        """One transaction. A dry one is checked by the kernel, and then undone."""
+    def change(self, table: str, script: str, *, dry: bool = False) -> None:
+        """One transaction on one table. A dry one is checked by the kernel, and then undone.
+
+        The script must declare every set that it names, also those that exist. That is because the listing
+        at its end keeps libnftables from reading any set but `anchor`. It would else read those of every
+        table, which is slow beside kube-proxy, and before 1.1.2 it crashes on one that a newer nft wrote.
+        """
+        anchor = f"set {table} {ANCHOR_SET}"
+        self._run(f"add table {table}\nadd {anchor} {{ typeof meta mark; }}\n{script}\nlist {anchor}", dry)
+
+    def list_map(self, table: str, name: str) -> str:
+        return self._run(f"list map {table} {name}", dry=False)
+
+    def _run(self, script: str, dry: bool) -> str:
         library, context = self._library, self._context
         library.nft_ctx_set_dry_run(context, dry)
-        library.nft_ctx_output_set_flags(context, _OUTPUT_TERSE if terse else 0)
         failed = library.nft_run_cmd_from_buffer(context, script.encode())
         output: bytes = library.nft_ctx_get_output_buffer(context)
         errors: bytes = library.nft_ctx_get_error_buffer(context)
         if failed:
-            lines = errors.decode(errors="replace").splitlines()
-            raise BackendError(
-                ", in: ".join(line.strip()[:200] for line in lines[:2] if line.strip())
-                or "transaction failed"
-            )
+            lines = [line.strip()[:200] for line in errors.decode(errors="replace").splitlines()[:2]]
+            raise BackendError(", in: ".join(filter(None, lines)) or "the transaction failed")
         return output.decode(errors="replace")
-
-    def close(self) -> None:
-        self._library.nft_ctx_free(self._context)
