@@ -8,7 +8,7 @@ from msgspec import Struct
 # Labels, without the root. A label may hold any byte, so each character stands for one (Latin-1).
 Name: TypeAlias = tuple[str, ...]
 
-A, NS, CNAME, SOA, PTR, HINFO, MX, TXT, AAAA, SRV = 1, 2, 5, 6, 12, 13, 15, 16, 28, 33
+A, NS, CNAME, SOA, PTR, MX, TXT, AAAA, SRV = 1, 2, 5, 6, 12, 15, 16, 28, 33
 OPT, TSIG, IXFR, AXFR = 41, 250, 251, 252
 IN = 1
 

@@ -1,6 +1,7 @@
 """The DNS half of the agent: its parts, and a pair of listeners on each of its addresses."""
 
 import asyncio
+import os
 import socket
 from contextlib import ExitStack
 
@@ -18,7 +19,8 @@ from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, dns_addresses
 
 DRAIN_SECONDS = 2.0
-RETRY_SECONDS = 2.0  # For a port that something else holds.
+LINGER_SECONDS = 5.0  # An address that is given up is served until the kernel no longer delivers to it.
+RETRY_SECONDS = 1.0  # For a port that something else holds.
 _BACKLOG = 1024
 
 
@@ -30,7 +32,6 @@ class DnsServer:
         self._forwarder = Forwarder(self._config, context.problems, self.stats)
         zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
         self._responder = Responder(context.view, zone, self._forwarder, self.stats)
-        self._addresses: tuple[str, ...] = ()
         self._listeners: dict[str, ExitStack] = {}
         self._connections: set[TcpConnection] = set()
         self._wakeup = Wakeup()
@@ -60,19 +61,33 @@ class DnsServer:
             connection.abort()
 
     async def _listen(self) -> None:
-        context = self._context
+        store, loop = self._context.store, asyncio.get_running_loop()
+        addresses, leaving = self._inherited(), dict[str, float]()
         while True:
-            wanted = dns_addresses(context.store, self._config.addresses, self._config.kube_dns_takeover)
-            for address in set(self._addresses).difference(wanted):
+            wanted = dns_addresses(store, self._config.addresses, self._config.kube_dns_takeover)
+            now = loop.time()
+            leaving = {
+                each: leaving.get(each, now + LINGER_SECONDS) for each in addresses if each not in wanted
+            }
+            for address in [each for each in leaving if leaving[each] <= now]:
                 self._give_up(address)
-            self._addresses = wanted
+                del leaving[address]
+            addresses = (*wanted, *leaving)
             self._forwarder.set_own_addresses(wanted)
             self._responder.set_own_addresses(wanted)
-            for address in wanted:
+            for address in addresses:
                 if address not in self._listeners:
                     await self._open(address)
-            self.listening = len(self._listeners) == len(wanted)
-            await self._wakeup.wait(None if self.listening else RETRY_SECONDS)
+            self.listening = all(each in self._listeners for each in wanted)
+            await self._wakeup.wait(None if self.listening and not leaving else RETRY_SECONDS)
+
+    def _inherited(self) -> tuple[str, ...]:
+        """Where port 53 is already bound: by an earlier run, or by the agent that this one took over from."""
+        names = []
+        for descriptor in self._context.sockets.descriptors():
+            with socket.socket(fileno=os.dup(descriptor)) as held:
+                names.append(held.getsockname())
+        return tuple({name[0] for name in names if name[1] == DNS_PORT})
 
     async def _open(self, address: str) -> None:
         sockets, loop = self._context.sockets, asyncio.get_running_loop()

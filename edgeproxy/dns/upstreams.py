@@ -86,7 +86,7 @@ class Upstreams:
         label = upstream.probe_label = os.urandom(8).hex()
         try:
             async with asyncio.timeout(DEADLINE):
-                await exchange(upstream.address, Question((label, _PROBE_LABEL, *self.suffix), m.HINFO))
+                await exchange(upstream.address, Question((label, _PROBE_LABEL, *self.suffix), m.A))
             cause = None
         except OSError as error:  # TimeoutError is one.
             cause = error.strerror or "no reply"

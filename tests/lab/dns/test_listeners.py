@@ -119,7 +119,8 @@ def test_tcp_queries_may_be_pipelined_split_and_half_closed(serve, upstream, hos
         assert is_closed(sock)
 
 
-def test_a_slow_upstream_holds_up_no_later_query_on_the_connection(serve, upstream, host):
+def test_a_slow_upstream_holds_up_no_later_query_on_the_connection(monkeypatch, serve, upstream, host):
+    monkeypatch.setattr("edgeproxy.dns.server.DRAIN_SECONDS", 0)
     (dead := upstream()).go_silent()
     serve(WEB, upstreams=(dead.address,))
     with connect(host) as sock:
@@ -193,7 +194,19 @@ def test_what_was_taken_before_a_cancellation_is_still_answered(serve, upstream,
         closed.result(20)
 
 
-def test_the_listeners_follow_the_address_of_kube_dns(serve, host):
+def test_an_inherited_socket_is_served_for_a_while_then_released(serve, host, monkeypatch):
+    monkeypatch.setattr("edgeproxy.dns.server.LINGER_SECONDS", 0.5)
+    server = serve(WEB, start=False)
+    server.call(lambda: server.context.sockets.listen(socket.SOCK_DGRAM, "127.0.0.11", 53).close())
+    with connect(host, socket.SOCK_DGRAM, "127.0.0.11") as sock:
+        sock.send(packet(f"web.{SVC}"))
+        server.start()
+        assert read_reply(sock) == (1, ["10.96.0.20"])
+    wait_for(lambda: "127.0.0.11" not in host.run("ss", "-Hlntu"), "the release")
+
+
+def test_the_listeners_follow_the_address_of_kube_dns(serve, host, monkeypatch):
+    monkeypatch.setattr("edgeproxy.dns.server.LINGER_SECONDS", 0)
     server = serve(WEB)
     for address in ("127.0.0.11", "127.0.0.12"):
         server.put(kube_dns := Service("kube-system", "kube-dns", cluster_ips=(address,)))

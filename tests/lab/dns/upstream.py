@@ -1,5 +1,6 @@
 """An upstream resolver that does as a test says, and a client."""
 
+import re
 import selectors
 import socket
 import threading
@@ -14,6 +15,7 @@ import dns.rrset
 
 from tests.quick.dns.cluster import summary
 
+PROBE = re.compile(r"([0-9a-f]{16}\.){2}")
 SOA = "ns.test. admin.test. 1 60 60 60 {}"
 
 
@@ -97,7 +99,7 @@ class Upstream:
 
     def _replies(self, packet, transport, sender):
         query = dns.message.from_wire(packet)
-        if query.question[0].rdtype != dns.rdatatype.HINFO:
+        if not PROBE.match(query.question[0].name.to_text()):
             self.heard.append((query, transport, sender))
         reply = self._reply(query)
         if self.behave and (packets := self.behave(query, reply, sender)) is not None:
