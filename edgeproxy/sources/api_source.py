@@ -18,6 +18,7 @@ from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
 from edgeproxy.sources.api.reflector import Link, Reflector, Sink, backoff
 from edgeproxy.sources.api.store_sink import Gate, StoreSink
@@ -41,7 +42,7 @@ class ApiSource:
     async def run(self) -> None:
         try:
             await self._find_platform()
-            nodes = NodeWatches(self._context, self._link.health, self._watch)
+            nodes = NodeWatches(self._context, self._link.health, self._watch, self.platform == KUBERNETES)
             gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: _open_gate}
             jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
             if self.platform != KUBERNETES:
@@ -89,7 +90,7 @@ class ApiSource:
             self.platform = await detect_platform(self._link.client)
 
     def _watch(self, query: Query, sink: Sink) -> Reflector:
-        return REFLECTORS[self.platform](self._link, query, sink)
+        return (NodeRowReflector if query.proves else REFLECTORS[self.platform])(self._link, query, sink)
 
     def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
         return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))

@@ -35,7 +35,7 @@ class _File(Struct, rename="camel"):
 
 
 class _Sandbox(Struct, frozen=True):
-    """Of two for one pod, the greater `rank` is the live one. The other was never torn down."""
+    """Of two for one pod or one address, the greater `rank` is the live one. The other was never torn down."""
 
     pod: Key
     addresses: tuple[str, ...]
@@ -70,7 +70,9 @@ class CniResults:
                 unchanged = path in known and known[path][0] == stamp
                 self._files[path] = known[path] if unchanged else (stamp, self._read(path))
         sandboxes = sorted((each for _, each in self._files.values() if each), key=lambda each: each.rank)
-        return {each.pod: each.addresses for each in sandboxes}
+        holders = {address: each for each in sandboxes for address in each.addresses}
+        live = {each.pod: each for each in sandboxes}
+        return {pod: each.addresses for pod, each in live.items() if holders[each.addresses[0]] is each}
 
     def _read(self, path: Path) -> _Sandbox | None:
         status = path.stat()

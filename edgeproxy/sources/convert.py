@@ -32,7 +32,7 @@ _DEFAULT_AFFINITY, _MAX_AFFINITY = 10800, 86400  # Seconds, as the API server ha
 _CHANGED_AT = "endpoints.kubernetes.io/last-change-trigger-time"
 _AUTOSCALER_TAINT = "ToBeDeletedByClusterAutoscaler"
 _NO_CONDITIONS = wire.Conditions()
-_NOTHING: dict[str, str] = {}  # Shared by every record without labels or annotations. Nobody writes to it.
+NOTHING: dict[str, str] = {}  # Shared by every record without labels or annotations. Nobody writes to it.
 
 _T = TypeVar("_T")
 
@@ -108,7 +108,7 @@ def endpoint_slice(source: wire.EndpointSlice, skipped: list[str]) -> tuple[Endp
         else:
             endpoints.append(_endpoint(address, each, each.conditions or _NO_CONDITIONS, each.hints))
     meta = source.metadata
-    owner = (meta.labels or _NOTHING).get(names.SERVICE_NAME) or ""
+    owner = (meta.labels or NOTHING).get(names.SERVICE_NAME) or ""
     return (_slice(meta, meta.name or "", owner, family, _slice_ports(source.ports, skipped), endpoints),)
 
 
@@ -141,7 +141,7 @@ def node(source: wire.Node, skipped: list[str]) -> tuple[Node]:
     record = Node(
         name=intern(meta.name or ""),
         uid=meta.uid or "",
-        labels={intern(key): intern(value or "") for key, value in (meta.labels or _NOTHING).items()},
+        labels={intern(key): intern(value or "") for key, value in (meta.labels or NOTHING).items()},
         addresses=_valid(addresses, canonical_address, "address", skipped),
         pod_cidrs=_valid(spec.pod_cidrs or (spec.pod_cidr,), canonical_cidr, "pod CIDR", skipped),
         draining=bool(meta.deletion_timestamp) or any(t.key == _AUTOSCALER_TAINT for t in spec.taints or ()),
@@ -163,7 +163,7 @@ def _slice(
     ports: tuple[SlicePort, ...],
     endpoints: list[Endpoint],
 ) -> EndpointSlice:
-    changed = _moment((meta.annotations or _NOTHING).get(_CHANGED_AT))
+    changed = _moment((meta.annotations or NOTHING).get(_CHANGED_AT))
     return EndpointSlice(
         namespace=intern(meta.namespace or "default"),
         name=name,
@@ -172,7 +172,7 @@ def _slice(
         family=family,
         ports=ports,
         endpoints=tuple(endpoints),
-        group=intern((meta.labels or _NOTHING).get(names.SLICE_GROUP) or ""),
+        group=intern((meta.labels or NOTHING).get(names.SLICE_GROUP) or ""),
         changed_at=changed.timestamp() if changed else 0.0,
     )
 
@@ -267,7 +267,7 @@ def _valid(
 
 def _kept(entries: dict[str, str | None] | None, wanted: frozenset[str]) -> dict[str, str]:
     if not entries or wanted.isdisjoint(entries):
-        return _NOTHING
+        return NOTHING
     return {intern(key): value or "" for key, value in entries.items() if key in wanted}
 
 

@@ -53,6 +53,13 @@ def access_for(config: SourceConfig) -> Access:
     return FileAccess(servers, token_file, ca_file, note)
 
 
+def tls_context(cafile: Path | None = None, cadata: str | None = None) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=cafile, cadata=cadata)
+    # Python 3.13 turns this on. Go does not check so, and the CAs of many clusters would fail.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def _if_present(path: Path) -> Path | None:
     return path if os.access(path, os.R_OK) else None
 
@@ -84,7 +91,7 @@ class FileAccess:
         try:
             stamp = stamp_of(self.ca_file) if self.ca_file else None
             if self._tls is None or stamp != self._ca_stamp:
-                self._tls, self._ca_stamp = ssl.create_default_context(cafile=self.ca_file), stamp
+                self._tls, self._ca_stamp = tls_context(cafile=self.ca_file), stamp
         except OSError:
             if self._tls is None:
                 raise FatalError(f"{self.ca_file} holds no readable CA certificate in PEM form") from None

@@ -23,7 +23,7 @@ _CERTIFICATE_DATES = (9, 10)  # OpenSSL's CERT_NOT_YET_VALID and CERT_HAS_EXPIRE
 # go unnoticed if the agent is to catch up within 15 s.
 _DEAD_SECONDS = 15
 _ALERT_IDLE_SECONDS = 10
-_RELAXED_IDLE_SECONDS = 75  # Longer than the minute between bookmarks, so a sound watch sends no probes.
+_RELAXED_IDLE_SECONDS = 150  # Only to keep a NAT's entry alive.
 
 
 class Connection:

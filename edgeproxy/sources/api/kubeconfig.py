@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from edgeproxy.runtime.errors import FatalError
-from edgeproxy.sources.api.access import Credentials
+from edgeproxy.sources.api.access import Credentials, tls_context
 from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.file_watch import Stamp, stamp_of
 
@@ -68,7 +68,7 @@ class KubeconfigAccess:
     async def _read(self) -> Credentials:
         try:
             resolved = await self._resolve()
-            tls = _tls_context(resolved) if resolved.server.startswith("https:") else None
+            tls = _tls_for(resolved) if resolved.server.startswith("https:") else None
         except ssl.SSLError as error:
             raise FatalError(f"{self.description}: a certificate or key cannot be used: {error}") from None
         finally:
@@ -103,8 +103,8 @@ def _stamp(path: Path) -> Stamp | None:
         return None
 
 
-def _tls_context(resolved: Resolved) -> ssl.SSLContext:
-    context = ssl.create_default_context(cadata=resolved.ca or None)
+def _tls_for(resolved: Resolved) -> ssl.SSLContext:
+    context = tls_context(cadata=resolved.ca or None)
     if not resolved.verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if resolved.client_identity:

@@ -20,14 +20,18 @@ class Query(Struct, frozen=True):
     labels: str = ""
     fields: str = ""
     metadata_only: bool = False
+    proves: tuple[str, str] | None = (
+        None  # For a watch that sends no labels: the one that all its Nodes have.
+    )
 
     def selectors(self) -> dict[str, str]:
         both = {"labelSelector": self.labels, "fieldSelector": self.fields}
         return {name: value for name, value in both.items() if value}
 
-    def accept(self, suffix: str = "") -> str:
-        partial = f"{JSON};as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
-        return f"{partial},{JSON}" if self.metadata_only else JSON
+    def accept(self, encoding: str = JSON, suffix: str = "") -> str:
+        """Plain JSON is always the fallback."""
+        partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1" if self.metadata_only else ""
+        return ",".join(dict.fromkeys((encoding + partial, JSON)))
 
 
 async def read_page(
@@ -35,7 +39,7 @@ async def read_page(
 ) -> ListMeta:
     splitter, pacer = ListSplitter(), Pacer()
     async with client.request(
-        query.resource.path, {**query.selectors(), **paging}, query.accept("List")
+        query.resource.path, {**query.selectors(), **paging}, query.accept(suffix="List")
     ) as reply:
         async for piece in reply.body(REPLY_SECONDS):
             for raw in splitter.feed(piece):

@@ -7,6 +7,9 @@ enough: the server adds a Node to it, or takes one out, the moment that the Node
 
 from collections.abc import Iterable
 
+from msgspec import structs
+
+from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Namespace, Node, Record, Service
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import CLUSTER, GROUP, NODE, Reach, Tier, group_of
@@ -16,6 +19,7 @@ from edgeproxy.sources.decode import NODES
 MAX_SELECTORS = 12  # Each is a connection. Past this, one watch on every Node's metadata replaces them.
 _MAX_NAMED_GROUPS = 50  # Keeps a URL short.
 
+_PEER_MARKS = (names.RELAY, names.GATEWAY)
 _ALWAYS_KNOWN = frozenset({NODE, GROUP, CLUSTER})
 _NO_NAMESPACE, _PLAIN_SERVICE = Namespace(""), Service("", "")
 
@@ -31,12 +35,12 @@ def tiers_asked_by(record: Record | None, policy: Policy) -> frozenset[Tier]:
     return frozenset(scope.tiers) - _ALWAYS_KNOWN
 
 
-def own_query(node_name: str) -> Query:
+def query_by_name(node_name: str) -> Query:
     return Query(NODES, fields=f"metadata.name={_escaped(node_name)}")
 
 
 def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool) -> list[Query]:
-    """For the other Nodes. Those that carry addresses come first. `everyone` asks for all, with addresses."""
+    """For the other Nodes. `everyone` asks for all, with addresses."""
     others = f"metadata.name!={_escaped(own.name)}"
     if everyone:
         return [Query(NODES, fields=others)]
@@ -58,6 +62,19 @@ def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool
         *(Query(NODES, labels, others) for labels in peers),
         *(Query(NODES, labels, others, metadata_only=True) for labels in sorted(selectors)),
     ]
+
+
+def as_rows(queries: list[Query], own: Node, policy: Policy) -> list[Query]:
+    """Swap the watch on the first group label for one that sends no labels, as `node_rows.py` has it.
+
+    The other labels that matter on a peer then need selectors of their own. Those of tiers have them.
+    """
+    group, key = group_of(own.labels, policy.group_labels), policy.group_labels[0]
+    if not (group and queries[0].labels):
+        return queries
+    first = queries[0]
+    marked = (Query(NODES, f"{first.labels},{mark}=true", first.fields, True) for mark in _PEER_MARKS)
+    return [*queries[1:], *marked, structs.replace(first, proves=(key, group))]
 
 
 def _members(groups: list[str], keys: tuple[str, ...]) -> list[str]:

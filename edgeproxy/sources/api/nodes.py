@@ -9,13 +9,15 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 
+from msgspec import structs
+
 from edgeproxy.cluster.records import Key, Namespace, Node, Record, Service
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.tiers import Tier
 from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.listing import Query
-from edgeproxy.sources.api.node_queries import own_query, queries_for, tiers_asked_by
+from edgeproxy.sources.api.node_queries import as_rows, queries_for, query_by_name, tiers_asked_by
 from edgeproxy.sources.api.reflector import Reflector, Sink
 from edgeproxy.sources.decode import Item
 from edgeproxy.sources.pacing import Pacer
@@ -24,25 +26,35 @@ from edgeproxy.sources.pacing import Pacer
 class _Selection:
     """The Nodes that one query matches."""
 
-    def __init__(self, held: dict[Key, Node], changed: Callable[[Key | None], None]) -> None:
-        self.nodes: dict[Key, Record] = {}
+    def __init__(self, query: Query, stored: dict[Key, Node], changed: Callable[[Key | None], None]) -> None:
+        self.nodes: dict[Key, Node] = {}
         self.listed = False
-        self._held, self._changed = held, changed
+        self._stored, self._changed = stored, changed
+        self._labels = dict([query.proves]) if query.proves else None
+
+    def held(self, key: Key) -> Record | None:
+        return self.nodes.get(key)
 
     def slim(self, item: Item) -> Item:
         return item
 
     async def replace(self, items: Collection[Item]) -> None:
-        latest = ((item.key, item.records[0] if item.records else self._held.get(item.key)) for item in items)
+        latest = ((item.key, self._node_of(item) or self._stored.get(item.key)) for item in items)
         before, self.nodes, self.listed = self.nodes, {key: node for key, node in latest if node}, True
         for key in before.keys() | self.nodes.keys():
             self._changed(key)
         self._changed(None)
 
     async def put(self, item: Item) -> None:
-        if item.records and item.records[0] != self.nodes.get(item.key):
-            self.nodes[item.key] = item.records[0]
+        if (node := self._node_of(item)) and node != self.nodes.get(item.key):
+            self.nodes[item.key] = node
             self._changed(item.key)
+
+    def _node_of(self, item: Item) -> Node | None:
+        if not (item.records and isinstance(node := item.records[0], Node)):
+            return None
+        # What the watch would not keep current must not be kept at all.
+        return Node(node.name, node.uid, self._labels, node.addresses) if self._labels else node
 
     def delete(self, item: Item) -> None:
         held = self.nodes.get(item.key)
@@ -53,13 +65,14 @@ class _Selection:
 
 class NodeWatches:
     def __init__(
-        self, context: Context, health: Health, reflector: Callable[[Query, Sink], Reflector]
+        self, context: Context, health: Health, reflector: Callable[[Query, Sink], Reflector], rows: bool
     ) -> None:
         self._store, self._problems, self._config = context.store, context.problems, context.config
-        self._health, self._reflector = health, reflector
+        self._health, self._reflector, self._rows = health, reflector, rows
         self._own_key = ("", self._config.node_name)
         self._wakeup = Wakeup()
-        self._own = _Selection(self._store.nodes, self._wakeup)
+        self._own_query = query_by_name(self._config.node_name)
+        self._own = _Selection(self._own_query, self._store.nodes, self._wakeup)
         self._watches: dict[Query, tuple[_Selection, asyncio.Task[None]]] = {}
         self._dirty: set[Key] = set(self._store.nodes)
         self._asked: Counter[Tier] = Counter()  # By objects in the store, and by those that wait at the gate.
@@ -72,7 +85,7 @@ class NodeWatches:
         self._store.observers.append(self._object_changed)
         try:
             async with asyncio.TaskGroup() as tasks:
-                own = self._reflector(own_query(self._config.node_name), self._own)
+                own = self._reflector(self._own_query, self._own)
                 tasks.create_task(own.run(), name="watch this Node")
                 while True:
                     await self._wakeup.wait()
@@ -127,12 +140,14 @@ class NodeWatches:
         subject = f"Node {self._config.node_name}"
         self._problems.set("NodeNotFound", subject, None if self._own.nodes else missing)
         asked, everyone = set(self._asked), self._config.proxy.pod_network == "unrouted"
-        here = own if isinstance(own, Node) else Node(self._config.node_name)
+        here = own or Node(self._config.node_name)
         wanted = queries_for(here, asked, self._config.policy, everyone)
+        if self._rows:
+            wanted = as_rows(wanted, here, self._config.policy)
         for query in wanted:
             if query not in self._watches:
                 self._health.behind(self)
-                selection = _Selection(self._store.nodes, self._node_changed)
+                selection = _Selection(query, self._store.nodes, self._node_changed)
                 job = self._reflector(query, selection).run()
                 self._watches[query] = selection, tasks.create_task(job, name=f"watch Nodes {query.labels}")
         selections = [self._watches[query][0] for query in wanted]
@@ -147,8 +162,10 @@ class NodeWatches:
             task.cancel()
             await asyncio.wait([task])
         for key in dirty:
-            if node := next((each.nodes[key] for each in selections if key in each.nodes), None):
-                self._store.put(node)
+            if views := [each.nodes[key] for each in selections if key in each.nodes]:
+                # The first has the fullest labels, as rows come last. Any of them may have the addresses.
+                addresses = next((each.addresses for each in views if each.addresses), ())
+                self._store.put(structs.replace(views[0], addresses=addresses))
             else:
                 gone.add(key)
             await pacer.step()

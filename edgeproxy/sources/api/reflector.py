@@ -1,6 +1,7 @@
 """List, then watch, for ever, against a plain API server. Edge platforms override single steps."""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Callable, Collection
@@ -9,23 +10,33 @@ from typing import Protocol
 import msgspec
 from msgspec import Struct, structs
 
-from edgeproxy.sources.api.client import Client, Status
+from edgeproxy.cluster.records import Key, Record
+from edgeproxy.sources.api.client import JSON, Client, Status
 from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
 from edgeproxy.sources.api.framing import Event, EventSplitter
 from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.listing import Listing, Query
+from edgeproxy.sources.api.protobuf import MESSAGES, PROTOBUF, FrameSplitter
 from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, SERVICES, SLICES, UNREADABLE, Item, identity_of
 from edgeproxy.sources.pacing import Pacer
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
+WATCH_SECONDS = (300, 600)
+# One watch looks after the link for all. A quiet cluster sends no bookmarks, so only its end, on time,
+# proves that a proxy on the way still passes data.
+GUARD_WATCH_SECONDS = (120, 180)
+GRACE_SECONDS = 15
 _SOUND_WATCH_SECONDS = 1  # A watch that ends sooner, with nothing said, has failed.
+
+log = logging.getLogger("edgeproxy")
 
 
 class Sink(Protocol):
     def slim(self, item: Item) -> Item:
         """The item, sharing what is already held, so that a relist does not double the memory."""
 
+    def held(self, key: Key) -> Record | None: ...
     async def replace(self, items: Collection[Item]) -> None: ...
     async def put(self, item: Item) -> None: ...
     def delete(self, item: Item) -> None: ...
@@ -46,9 +57,6 @@ def backoff(failures: int, draw: Callable[[float, float], float] = random.unifor
 
 
 class Reflector:
-    watch_seconds = (300, 600)
-    silence_seconds: float = 100  # A server sends a bookmark each minute. A proxy may stay up without it.
-
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
         self.link, self.sink = link, sink
         self.wanted = self.query = query  # They differ while legacy Endpoints stand in for slices.
@@ -75,6 +83,8 @@ class Reflector:
         self.link.health.heard()
         await self.sink.replace(listing.items.values())
         self.link.health.note_faults(self, listing.query.resource, listing.items.values())
+        if listing.query != self.query:
+            log.info("endpoints now come from %s objects", listing.query.resource.name)
         self.query, self.version = listing.query, listing.version
         self.link.history.saw(self.version)
 
@@ -112,20 +122,30 @@ class Reflector:
         if not listing.version or (not listing.items and resource in (NAMESPACES, SERVICES)):
             raise BadReplyError(f"the {resource.name} list is empty or has no version, so it is not believed")
 
+    def watch_seconds(self) -> tuple[int, int]:
+        return GUARD_WATCH_SECONDS if self.query.resource is SERVICES else WATCH_SECONDS
+
+    def watch_format(self) -> tuple[str, dict[str, str]]:
+        """The Accept header, and the parameters that go with it."""
+        return self.query.accept(PROTOBUF if self.query.resource in MESSAGES else JSON), {}
+
     async def watch(self) -> None:
-        query, splitter, pacer = self.query, EventSplitter(), Pacer()
-        parameters = query.selectors() | {
+        query, pacer, seconds = self.query, Pacer(), random.randint(*self.watch_seconds())
+        accept, parameters = self.watch_format()
+        parameters |= query.selectors() | {
             "watch": "1",
             "resourceVersion": self.version,
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(random.randint(*self.watch_seconds)),
+            "timeoutSeconds": str(seconds),
         }
-        async with self.link.client.request(query.resource.path, parameters, query.accept()) as reply:
-            reply.set_relaxed(query.resource is not SERVICES)  # One watch looks after the link for all.
+        async with self.link.client.request(query.resource.path, parameters, accept) as reply:
+            reply.set_relaxed(query.resource is not SERVICES)
+            binary = reply.headers.get(b"content-type", b"").startswith(PROTOBUF.encode())
+            splitter = FrameSplitter(query.resource) if binary else EventSplitter()
             self.link.health.watching(self)
             sound_at = time.monotonic() + _SOUND_WATCH_SECONDS
             try:
-                async for piece in reply.body(self.silence_seconds):
+                async for piece in reply.body(seconds + GRACE_SECONDS):
                     for event in splitter.feed(piece):
                         await self._handle(event)
                         sound_at = 0
@@ -135,6 +155,9 @@ class Reflector:
                     self._failures = self._expiries = 0
         if not sound:
             raise SourceError("watches end as soon as they begin")
+
+    async def item_of(self, event: Event) -> Item:
+        return self.query.resource.decode(event.object)
 
     async def apply(self, deleted: bool, item: Item) -> None:
         if deleted:
@@ -151,7 +174,7 @@ class Reflector:
                 status = Status()
             raise StatusError(status.code, status.message)
         if event.type in ("ADDED", "MODIFIED", "DELETED"):
-            item = self.query.resource.decode(event.object)
+            item = await self.item_of(event)
             await self.apply(event.type == "DELETED", item)
             self.version = item.version or self.version
         elif event.type == "BOOKMARK":

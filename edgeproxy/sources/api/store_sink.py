@@ -20,8 +20,11 @@ class StoreSink:
         self._store, self._kind, self._gate = store, kind, gate
         self._table = store.table(kind)
 
+    def held(self, key: Key) -> Record | None:
+        return self._table.get(key)
+
     def slim(self, item: Item) -> Item:
-        held = self._table.get(item.key)
+        held = self.held(item.key)
         return structs.replace(item, records=(held,)) if held and item.records == (held,) else item
 
     async def replace(self, items: Collection[Item]) -> None:

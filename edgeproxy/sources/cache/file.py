@@ -19,7 +19,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Node, Record, Service
-from edgeproxy.sources.convert import shared
+from edgeproxy.sources.convert import NOTHING, shared
 from edgeproxy.sources.decode import UNREADABLE
 
 FORMAT_VERSION = 1
@@ -166,7 +166,11 @@ def _interned(record: Record) -> Record:
     if isinstance(record, Service | EndpointSlice):
         force_setattr(record, "namespace", intern(record.namespace))
         force_setattr(record, "ports", shared(tuple(record.ports)))
-    if isinstance(record, EndpointSlice):
+    if isinstance(record, Service):
+        force_setattr(record, "type", intern(record.type))
+        force_setattr(record, "labels", record.labels or NOTHING)
+        force_setattr(record, "annotations", record.annotations or NOTHING)
+    elif isinstance(record, EndpointSlice):
         for endpoint in record.endpoints:
             force_setattr(endpoint, "node", intern(endpoint.node))
     elif isinstance(record, Node):

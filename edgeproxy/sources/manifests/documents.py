@@ -3,10 +3,11 @@
 import codecs
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from edgeproxy.sources.decode import UNREADABLE, Item, Resource, resource_of
 
@@ -15,6 +16,10 @@ _BOMS = (  # UTF-32's comes first, because it begins like UTF-16's.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+_KINDS = {
+    kind.lower(): kind for kind in ("List", "Service", "EndpointSlice", "Endpoints", "Node", "Namespace")
+}
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")  # RFC 1123, as the API server asks.
 _BETWEEN_JSON = re.compile(r"[\s\ufeff]*")
 
 
@@ -97,11 +102,23 @@ def _entries(value: bytes | Raw, line: int, listed_as: str = "", depth: int = 0)
             yield from _entries(each, line, listed_as, depth + 1)
     elif head is not None:
         kind = head.kind or listed_as
+        meant = _KINDS.get(re.sub(r"\W", "", unicodedata.normalize("NFKC", kind).lower()), kind)
+        if meant != kind:  # Skipped as some other kind, a typo would delete the object.
+            raise ManifestError(f"kind {kind[:80]!r} is not known; write {meant}", line)
         if kind.endswith("List"):
             inner = kind.removesuffix("List")
             if not inner or resource_of(head.api_version or "", inner):
                 yield from _entries(head.items, line, inner, depth + 1)
         elif resource := resource_of(head.api_version or "", kind):
-            yield Entry(resource, resource.decode(value), line)
+            yield Entry(resource, _with_name_checked(resource.decode(value)), line)
         elif not kind and (head.metadata or head.api_version):  # Anything else is some other tool's file.
             raise ManifestError("this is not a Kubernetes object: it has no kind", line)
+
+
+def _with_name_checked(item: Item) -> Item:
+    odd = next((part for part in item.key if part and not _NAME.fullmatch(part)), None)
+    if odd is None or item.fault:
+        return item
+    return structs.replace(
+        item, fault=f"Kubernetes would refuse the name {odd[:80]!r}, and it may not resolve"
+    )

@@ -4,10 +4,11 @@ import asyncio
 
 from msgspec import structs
 
+from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.errors import LinkError, SourceError, StatusError
 from edgeproxy.sources.api.history import number_of, sample
 from edgeproxy.sources.api.listing import Query
-from edgeproxy.sources.api.reflector import Link, Reflector, Sink
+from edgeproxy.sources.api.reflector import WATCH_SECONDS, Link, Reflector, Sink
 
 CLOUD_CHECK_SECONDS = 30  # cloudcore serves all nodes from one goroutine, so this must stay rare.
 
@@ -41,7 +42,13 @@ async def watch_cloud_link(link: Link) -> None:
 
 
 class EdgeReflector(Reflector):
-    silence_seconds = Reflector.watch_seconds[1] + 30  # Bookmarks cannot be counted on.
+    """Only loopback lies between, so it asks for whole objects in JSON, which both are sure to serve."""
 
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
         super().__init__(link, structs.replace(query, metadata_only=False), sink)
+
+    def watch_seconds(self) -> tuple[int, int]:
+        return WATCH_SECONDS
+
+    def watch_format(self) -> tuple[str, dict[str, str]]:
+        return JSON, {}

@@ -18,7 +18,7 @@ from edgeproxy.sources.api.errors import BadReplyError, SourceError, StatusError
 from edgeproxy.sources.api.history import number_of
 from edgeproxy.sources.api.listing import Listing, Query
 from edgeproxy.sources.api.reflector import Link, Sink
-from edgeproxy.sources.decode import NODES, SLICES, Item
+from edgeproxy.sources.decode import SLICES, Item
 from edgeproxy.sources.platforms.edge import EdgeReflector, cloud_version
 
 NODE_WATCH_SECONDS = (45, 75)  # No event tells that a Node has left a selector. Only the next list does.
@@ -34,8 +34,6 @@ class NotRelayedError(BadReplyError):
 class MetaServerReflector(EdgeReflector):
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
         super().__init__(link, query, sink)
-        if query.resource is NODES and query.labels:
-            self.watch_seconds = NODE_WATCH_SECONDS
         self._cloud_version = 0  # As of just before the list.
         self._listed_version = 0
         self._oldest_accepted: dict[Key, int] = {}  # Where that differs from "newer than the list".
@@ -74,6 +72,9 @@ class MetaServerReflector(EdgeReflector):
         self._slice_refusals += 1
         in_use = self.query.resource is SLICES and self._listed_version
         return not in_use or self._slice_refusals >= _REFUSALS_TO_LEAVE_SLICES
+
+    def watch_seconds(self) -> tuple[int, int]:
+        return NODE_WATCH_SECONDS if self.query.labels else super().watch_seconds()
 
     async def watch(self) -> None:
         try:

@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import threading
+from collections import Counter
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -68,11 +69,14 @@ class Request(BaseHTTPRequestHandler):
             kept = ("audit-id", "content-encoding", "content-type", "retry-after")
             self.start(reply.status, {k: v for k, v in reply.getheaders() if k.lower() in kept})
             while data := reply.read1(cut_after or 1 << 16):
+                relay.received[self.plural] += len(data)
                 if self not in relay.muted:
                     self.send(data)
                 if cut_after:
                     self.hang_up()
                     return
+            if self in relay.muted:
+                self.ended.wait()
             self.send(b"")
 
     def fetch(self):
@@ -89,11 +93,12 @@ class Request(BaseHTTPRequestHandler):
 
 
 class Relay:
-    """`rule` is called with each Request. `requests` has the (plural, "list" | "watch" | "sample") of each."""
+    """`rule` is called with each Request. `requests` has each one's (plural, "list" | "watch" | "sample")."""
 
     def __init__(self, api, netns=None, port=0, tls=None):
         self.api, self.rule = api, self.serve
         self.requests, self.open, self.muted = [], set(), set()
+        self.received = Counter()  # Bytes of replies, by plural.
         with (netns or api.netns).entered():
             self._server = _Server(("127.0.0.1", port), Request)
         self._server.relay = self
@@ -111,6 +116,10 @@ class Relay:
         self.rule = rule
         for request in list(self.open):
             request.hang_up()
+
+    def mute(self):
+        """What is open stays open, and says no more."""
+        self.muted |= self.open
 
     def mend(self):
         self.rule = self.serve

@@ -102,7 +102,7 @@ class YurtHub(Relay):
 
     def go_offline(self):
         self.online = False
-        self.muted |= self.open
+        self.mute()
 
     def serve(self, request):
         self.user_agents.add(request.headers["User-Agent"].partition("/")[0])

@@ -12,8 +12,7 @@ from msgspec import structs
 from edgeproxy.lab import objects
 from edgeproxy.lab.control_plane import API_URL, ControlPlane
 from edgeproxy.sources import limits
-from edgeproxy.sources.api import listing
-from edgeproxy.sources.api.reflector import Reflector
+from edgeproxy.sources.api import listing, reflector
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, small_cluster, wait_changed, web
 from tests.lab.sources.relay import Relay, Request
 from tests.lab.sources.running import source_of
@@ -112,12 +111,21 @@ def test_a_401_clears_nothing_and_a_rotated_token_is_picked_up(api, relay, start
 
 def test_a_proxy_that_stays_up_and_goes_silent_is_left(api, relay, start_feed, monkeypatch):
     """kubernetes/kubernetes#76338, where TCP keepalive cannot help."""
-    monkeypatch.setattr(Reflector, "silence_seconds", 1.5)
+    monkeypatch.setattr(reflector, "GUARD_WATCH_SECONDS", (2, 2))
+    monkeypatch.setattr(reflector, "GRACE_SECONDS", 0.5)
     small_cluster(api)
     feed = start_feed(api.netns, relay.source).wait_connected()
-    relay.muted |= relay.open
+    relay.mute()
     change(api)
     wait_changed(feed)
+
+
+def test_a_quiet_watch_that_ends_on_time_is_no_failure(api, relay, start_feed, monkeypatch, caplog):
+    monkeypatch.setattr(reflector, "GUARD_WATCH_SECONDS", (2, 2))
+    small_cluster(api)
+    feed = start_feed(api.netns, relay.source).wait_connected()
+    feed.wait(lambda: relay.count("services", "watch") == 2, "the next watch")
+    assert (relay.count("services", "list"), relay.count("namespaces", "watch"), caplog.text) == (1, 1, "")
 
 
 def test_a_list_that_is_cut_changes_nothing_and_goes_on_from_its_last_page(api, relay, feed, monkeypatch):

@@ -1,5 +1,7 @@
 """Only the Nodes that scopes need are watched, and no change of them leaks."""
 
+import time
+
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
 from edgeproxy.runtime.config import ProxyConfig
@@ -90,3 +92,47 @@ def test_this_node_keeps_its_group_when_it_vanishes(api, start_feed):
     feed.wait_problem("NodeNotFound")
     api.apply(node("lone", "shop"))
     feed.wait_endpoints("web", {NEAR, LONE})
+
+
+def report_status(api, name, **status):
+    images = [{"names": [f"registry.example/image-{count}:{time.time()}"]} for count in range(50)]
+    api.request("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"images": images, **status}})
+
+
+def test_a_status_report_costs_little_from_a_peer_and_nothing_from_a_stranger(api, relay, start_feed):
+    three_sites(api)
+    api.apply(node("last", "shop"))
+    feed = start_feed(api.netns, relay.source).wait_connected()
+    before, lists = relay.received["nodes"], relay.count("nodes", "list")
+    for name in ("near", "far", "lone") * 20:
+        report_status(api, name)
+    api.delete(node("last"))
+    feed.wait(lambda: "last" not in feed.node_names(), "the event that follows them")
+    assert relay.received["nodes"] - before < 20 * 600
+    assert relay.count("nodes", "list") == lists
+
+
+def test_a_peers_addresses_and_marks_are_followed(api, start_feed):
+    def wait_near(what, condition):
+        feed.wait(lambda: condition(feed.store.node("near")), what)
+
+    three_sites(api)
+    feed = start_feed(api.netns, source_of(api)).wait_connected()
+    for addresses in (("192.168.1.50",), ("fd00::1", "192.168.1.50"), ("fd00::1", "192.168.1.51")):
+        report_status(api, "near", addresses=[{"type": "InternalIP", "address": each} for each in addresses])
+        wait_near("its addresses", lambda near, addresses=addresses: near.addresses == addresses)
+    for mark in (names.RELAY, names.GATEWAY):
+        api.apply(node("near", "shop", {mark: "true"}))
+        wait_near("the mark", lambda near, mark=mark: near.labels.get(mark) == "true" and near.addresses)
+        api.apply(node("near", "shop"))
+        wait_near("the mark to go", lambda near, mark=mark: mark not in near.labels)
+    assert "near" not in feed.deleted()
+
+
+def test_a_label_tier_follows_a_peers_label(api, start_feed):
+    three_sites(api)
+    api.apply(objects.service("web", scope="label:rack"), node("near", "shop", {"rack": "1"}))
+    feed = start_feed(api.netns, source_of(api))
+    feed.wait_endpoints("web", {NEAR, FAR})
+    api.apply(node("near", "shop", {"rack": "2"}))
+    feed.wait_endpoints("web", {FAR})

@@ -48,5 +48,11 @@ def test_a_sandbox_that_was_never_torn_down_loses(tmp_path, age):
     assert found(tmp_path) == {("shop", "till"): ("10.244.0.6",)}
 
 
+def test_an_address_belongs_to_the_pod_that_got_it_last(tmp_path):
+    write(tmp_path, "stale", "10.244.0.5/24", age=YEAR)
+    write(tmp_path, "live", "10.244.0.5/24", cniArgs=[["K8S_POD_NAMESPACE", "shop"], ["K8S_POD_NAME", "db"]])
+    assert found(tmp_path) == {("shop", "db"): ("10.244.0.5",)}
+
+
 def test_a_missing_folder_corrects_nothing(tmp_path):
     assert found(tmp_path / "missing") == {}

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from edgeproxy.sources import limits
 from edgeproxy.sources.api.errors import BadReplyError, StatusError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
+from edgeproxy.sources.api.protobuf import FrameSplitter
 from edgeproxy.sources.api.reflector import backoff
+from edgeproxy.sources.decode import SLICES
 
 DECOYS = st.sampled_from(['},{"metadata":{', '"items":[{"metadata"', "]}", "\\", "\n", "é"])
 ITEMS = st.lists(
@@ -74,6 +76,43 @@ def test_a_watch_gives_each_event_once_however_it_is_cut(items, size):
     assert [
         json.loads(bytes(each.object)) for piece in pieces(body, size) for each in splitter.feed(piece)
     ] == items
+
+
+def delimited(number, data):
+    return bytes([number << 3 | 2, len(data)]) + data
+
+
+def frame(kind, message):
+    event = delimited(1, kind) + delimited(2, delimited(1, b"k8s\0" + delimited(2, message)))
+    return len(event).to_bytes(4) + event
+
+
+def test_protobuf_events_come_whole_when_fed_byte_by_byte():
+    body = frame(b"ADDED", delimited(1, delimited(1, b"web"))) + frame(b"ERROR", b"\x30\x9a\x03")
+    splitter = FrameSplitter(SLICES)
+    events = [
+        (each.type, json.loads(bytes(each.object)))
+        for piece in pieces(body, 1)
+        for each in splitter.feed(piece)
+    ]
+    assert events == [("ADDED", {"metadata": {"name": "web"}}), ("ERROR", {"code": 410})]
+
+
+@given(st.binary(max_size=60))
+def test_any_protobuf_is_read_or_refused(message):
+    try:
+        (event,) = FrameSplitter(SLICES).feed(
+            frame(b"ADDED", delimited(1, message) + delimited(2, message[:40]))
+        )
+    except BadReplyError as error:
+        assert "not readable protobuf" in str(error)
+    else:
+        assert isinstance(json.loads(bytes(event.object)), dict)
+
+
+def test_a_protobuf_event_is_refused_on_its_length_alone():
+    with pytest.raises(BadReplyError, match="larger than 16 MiB"):
+        list(FrameSplitter(SLICES).feed(b"\x7f\0\0\0"))
 
 
 @pytest.mark.parametrize(("failures", "span"), [(0, (0.125, 0.5)), (3, (1, 4)), (4, (2, 8)), (10**6, (2, 8))])

@@ -30,7 +30,8 @@ def records(data):
         YAML.encode("utf-32"),
         YAML.encode("cp1252"),
         YAML.replace("---\n", "---\n\ufeff").encode(),
-        f"# A comment\n---\n---\n{YAML}\n---\nkind: ConfigMap\ndata: {{1: 2024-13-45, on: =}}\n---\n{{}}\n".encode(),
+        f"# A comment\n---\n---\n{YAML}\n---\n{{}}\n".encode(),
+        f"{YAML}---\nkind: ConfigMap\ndata: {{1: 2024-13-45, on: =}}\n".encode(),
         f"{YAML}---\nresources: [web.yaml]\n".encode(),
         yaml.safe_dump(LIST).encode(),
         yaml.safe_dump(LIST, default_flow_style=True).encode(),
@@ -38,7 +39,7 @@ def records(data):
         json.dumps(OBJECTS).encode(),
         "\n".join(map(json.dumps, OBJECTS)).encode(),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_every_spelling_gives_the_same_records(data):
     assert [each.name for each in records(data)] == ["web", "team"]
@@ -70,6 +71,8 @@ items:
         ("kind: Service\n---\nerror: no cluster\n...\n\0", "line 5: it is not YAML"),
         ("kind: Service\nmetadata: {name: a}\nkind: Service\n", "line 3: `kind` is given twice"),
         ("---\n\nmetadata: {name: a}\n", "line 3: .* it has no kind"),
+        ("---\nkind: service\n", "line 2: kind 'service' is not known; write Service"),
+        ('{"kind": "List ", "items": []}', "write List"),
         ("just some text", "line 1: this is not a Kubernetes object"),
         ("a: !!python/name:os.system", "line 1: it is not YAML"),
         ("a: !!int x", "line 1: a value in this document cannot be read"),
@@ -79,11 +82,16 @@ items:
         (BOMB, "aliases expand to more than"),
         (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 1000}]", "aliases expand to more than"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_broken_file_gets_its_line_and_cause(text, cause):
     with pytest.raises(ManifestError, match=cause):
         read_entries(text.encode(), only_json=False)
+
+
+def test_a_name_that_kubernetes_would_refuse_gets_a_warning():
+    (entry,) = read_entries(b"kind: Service\nmetadata: {name: My_Web}", only_json=False)
+    assert entry.item.records and "would refuse the name 'My_Web'" in entry.item.fault
 
 
 def test_broken_json_gets_its_line():

@@ -1,0 +1,53 @@
+"""Follows the Nodes of this one's group as the rows that `kubectl get nodes -o wide` prints.
+
+Each status report of a watched Node is an event, and even its metadata is kilobytes of managedFields. A
+bare row is about 400 bytes. It shows that a Node has come or gone, and its address; the Node itself is
+fetched only when that is news.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from edgeproxy.cluster.records import Node, family_of
+from edgeproxy.sources.api.client import JSON
+from edgeproxy.sources.api.framing import Event
+from edgeproxy.sources.api.listing import Listing
+from edgeproxy.sources.api.node_queries import query_by_name
+from edgeproxy.sources.api.reflector import Reflector
+from edgeproxy.sources.decode import UNREADABLE, Item, identity_of
+
+
+class _Row(Struct):
+    cells: list[Any]
+
+
+class _Table(Struct):
+    rows: tuple[_Row]
+
+
+class NodeRowReflector(Reflector):
+    def watch_format(self) -> tuple[str, dict[str, str]]:
+        return f"{JSON};as=Table;g=meta.k8s.io;v=v1,{JSON}", {"includeObject": "None"}
+
+    async def item_of(self, event: Event) -> Item:
+        try:
+            cells = msgspec.json.decode(event.object, type=_Table).rows[0].cells
+            key = "", str(cells[0])
+        except (*UNREADABLE, IndexError):
+            return await super().item_of(event)  # A server that makes no tables sends the Node.
+        unchanged = Item(key, "", identity_of(event.object).resource_version or "", None)
+        held = self.sink.held(key)
+        if event.type == "DELETED" or (isinstance(held, Node) and _is_shown_by(held, cells)):
+            return unchanged
+        listing = Listing(
+            query_by_name(key[1]), self.sink.slim
+        )  # A list needs no further right, as a get would.
+        await listing.read(self.link.client)
+        return structs.replace(listing.items.get(key, unchanged), version=unchanged.version)
+
+
+def _is_shown_by(node: Node, cells: list[Any]) -> bool:
+    """A row has only the first address. That is enough if it is the one that peers use, IPv4 before IPv6."""
+    return bool(node.addresses) and min(node.addresses, key=family_of) == node.addresses[0] in cells
