@@ -130,7 +130,7 @@ spec:
               memory: 256Mi
             requests:
               cpu: 25m
-              memory: 72Mi
+              memory: 64Mi
           volumeMounts:
             - {name: state, mountPath: /var/lib/edgeproxy}
             - {name: xtables-lock, mountPath: /run/xtables.lock}

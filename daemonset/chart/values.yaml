@@ -56,9 +56,10 @@ cniResults: /var/lib/cni/results # "": do not follow pods that a reboot renumber
 
 extraArgs: []
 
-# A node needs room for two requests during an upgrade. There is no CPU limit, which would delay DNS.
+# The request covers a usual site. The limit is over twice the peak measured at 5,000 Services, with a command
+# running. A CPU limit would delay DNS. During an upgrade, a node needs room for two requests.
 resources:
-  requests: {cpu: 25m, memory: 72Mi}
+  requests: {cpu: 25m, memory: 64Mi}
   limits: {memory: 256Mi}
 priorityClassName: system-node-critical
 nodeSelector:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from edgeproxy.admin import verdicts
 from edgeproxy.admin.doctor.evidence import AddressCensus, ClusterEvidence
-from edgeproxy.admin.reports import Explanation, ServiceList, State
+from edgeproxy.admin.reports import EndpointVerdict, Explanation, ServiceList, ServiceSummary, State
 from edgeproxy.cluster.records import Key
 from edgeproxy.dataplane.frontends import Setting, frontends_for, setting_of, why_left_alone
 from edgeproxy.dataplane.model import Frontend
@@ -36,9 +36,7 @@ class Reporter:
         setting, summaries = setting_of(self._context), []
         async for scoped in self._each_service():
             judged = verdicts.judge_endpoints(self._view, scoped, self._frontends(scoped, setting))
-            summaries.append(
-                verdicts.summarise(self._view, scoped, judged, self._left_alone(scoped, setting))
-            )
+            summaries.append(self._summary(scoped, judged, setting))
         return ServiceList(self._context.config.node_name, self._view.here.group or None, summaries)
 
     def explain(self, key: Key) -> Explanation:
@@ -55,19 +53,20 @@ class Reporter:
         return Explanation(
             config.node_name,
             view.here.group or None,
-            verdicts.summarise(view, scoped, judged, self._left_alone(scoped, setting)),
+            self._summary(scoped, judged, setting),
             scoped.scope.origin,
             warnings=tuple(dict.fromkeys((*scoped.scope.warnings, *reported))),
             endpoints=sorted(judged, key=lambda each: (not each.kept, each.node or "", each.address)),
-            routes=verdicts.routes_of(frontends),
+            routes=verdicts.routes_of(frontends, setting.dns_addresses),
             dns=answers_for(view, config.dns.cluster_domain, key) if config.dns.enabled else None,
         )
 
     async def census(self) -> Census:
+        dns_addresses = setting_of(self._context).dns_addresses
         counts: Counter[State] = Counter()
         degraded: list[tuple[str, State]] = []
         async for scoped in self._each_service():
-            state = verdicts.state_of(self._view, scoped)
+            state = verdicts.state_of(self._view, scoped, dns_addresses)
             counts[state] += 1
             if scoped.scope.annotated and state in ("fallback", "out-of-scope"):
                 degraded.append(("/".join(scoped.service.key), state))
@@ -92,6 +91,12 @@ class Reporter:
         if self._frontends_of:
             return self._frontends_of(scoped.service.key)
         return frontends_for(scoped, setting) if self._context.config.proxy.enabled else ()
+
+    def _summary(
+        self, scoped: ScopedService, judged: list[EndpointVerdict], setting: Setting
+    ) -> ServiceSummary:
+        state = verdicts.state_of(self._view, scoped, setting.dns_addresses)
+        return verdicts.summarise(scoped, state, judged, self._left_alone(scoped, setting))
 
     def _left_alone(self, scoped: ScopedService, setting: Setting) -> str | None:
         if not scoped.service.cluster_ips:

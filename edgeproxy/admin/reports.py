@@ -12,6 +12,7 @@ State: TypeAlias = Literal[
     "out-of-scope",  # It has usable endpoints, but the scope admits none of them.
     "no-endpoints",
     "external-name",
+    "taken-over",  # kube-dns, whose queries the agent answers itself.
 ]
 
 
@@ -48,7 +49,7 @@ class Route(Struct, frozen=True):
 
     frontend: str
     clients: Literal["all", "cluster", "outside"]
-    action: str  # balance, refuse, drop or ignore
+    action: str  # balance, refuse, drop, ignore, or answer: it goes to the agent's own DNS.
     targets: tuple[str, ...] = ()
     affinity_seconds: int = 0
     allowed_sources: tuple[str, ...] | None = None

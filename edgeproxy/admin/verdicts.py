@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 from edgeproxy.admin.reports import EndpointVerdict, Route, ServiceSummary, State
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
-from edgeproxy.dataplane.model import Action, Balance, Frontend
+from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
 from edgeproxy.scope.choice import ScopedService, is_usable
+from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
 from edgeproxy.scope.observations import EndpointId
 from edgeproxy.scope.tiers import Place, Reach, format_tiers
 from edgeproxy.scope.view import View
 
 
-def state_of(view: View, scoped: ScopedService) -> State:
+def state_of(view: View, scoped: ScopedService, dns_addresses: tuple[str, ...]) -> State:
+    if scoped.service.key == KUBE_DNS and set(scoped.service.cluster_ips) & set(dns_addresses):
+        return "taken-over"
     if scoped.service.type == "ExternalName":
         return "external-name"
     if winners := scoped.winners():
@@ -25,13 +28,13 @@ def state_of(view: View, scoped: ScopedService) -> State:
 
 
 def summarise(
-    view: View, scoped: ScopedService, verdicts: Sequence[EndpointVerdict], left_alone: str | None
+    scoped: ScopedService, state: State, verdicts: Sequence[EndpointVerdict], left_alone: str | None
 ) -> ServiceSummary:
     tier = scoped.winning_tier()
     return ServiceSummary(
         *scoped.service.key,
         scope=format_tiers(scoped.scope.tiers),
-        state=state_of(view, scoped),
+        state=state,
         tier=str(tier) if tier else None,
         kept=sum(verdict.kept for verdict in verdicts),
         total=len(verdicts),
@@ -66,6 +69,7 @@ class _Judge:
         self._any_ready = any(endpoint.ready for pool in winners for endpoint in pool.endpoints)
         self._winning_addresses = {endpoint.address for pool in winners for endpoint in pool.endpoints}
         self._has_frontends = bool(frontends)
+        self._taken_over = any(each.is_cluster_ip and each.action is Verdict.IGNORE for each in frontends)
         balances = [balance for frontend in frontends for balance in frontend.balances()]
         self._targets = {(target.address, target.local) for each in balances for target in each.targets}
 
@@ -113,12 +117,14 @@ class _Judge:
     ) -> tuple[bool, str]:
         service = self._scoped.service
         fine = "ready" if endpoint.ready else "terminating, but none is ready"
+        local = endpoint.node == self._view.store.node_name
+        used = (endpoint.address, local or not endpoint.node) in self._targets
+        if self._taken_over and not used:
+            return False, "the agent answers DNS in its place"
         if not self._has_frontends:
             if not objection and service.headless and not endpoint.ready:
                 return False, "terminating, so DNS leaves it out"
             return not objection, objection or fine
-        local = endpoint.node == self._view.store.node_name
-        used = (endpoint.address, local or not endpoint.node) in self._targets
         if objection and used and admitted and is_usable(endpoint):
             if local and (service.internal_local or service.external_local):
                 return True, "on this node, and a traffic policy is Local"
@@ -144,9 +150,12 @@ def _outside_scope(place: Place) -> str:
     return "outside the scope"
 
 
-def routes_of(frontends: Sequence[Frontend]) -> list[Route]:
+def routes_of(frontends: Sequence[Frontend], dns_addresses: tuple[str, ...]) -> list[Route]:
     routes = []
     for frontend in sorted(frontends, key=lambda each: (not each.is_cluster_ip, each.door)):
+        if frontend.door.port == DNS_PORT and frontend.door.address in dns_addresses:
+            routes.append(Route(str(frontend.door), "cluster", "answer"))
+            continue
         routes.append(_route(frontend, frontend.action, outside=False))
         if frontend.outside is not None:
             routes.append(_route(frontend, frontend.outside, outside=True))

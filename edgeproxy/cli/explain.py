@@ -18,6 +18,7 @@ _STATES = {
     "out-of-scope": "it has endpoints, but none that the scope admits",
     "no-endpoints": "it has no usable endpoint anywhere",
     "external-name": "it is only a DNS name",
+    "taken-over": "the agent answers DNS on its address",
 }
 
 

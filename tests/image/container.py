@@ -40,8 +40,8 @@ class ContainerPod(ProcessPod):
             container["name"], *PODMAN, "run", *options, IMAGE, *command[1:], *container.get("args", ())
         )
 
-    def exec(self, *command):
-        return self.node.attempt(*PODMAN, "exec", self._id, *command)
+    def exec(self, *command, user=0):
+        return self.node.attempt(*PODMAN, "exec", f"--user={user}", self._id, *command)
 
     def stop(self):
         grace = self.spec["terminationGracePeriodSeconds"]

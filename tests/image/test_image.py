@@ -37,6 +37,7 @@ def test_the_plain_manifest_serves_and_cleans_up(shop):
     assert report(shop, "explain", "web")["kernel_agrees"]
     assert [each for each in report(shop, "doctor")["findings"] if each["result"] != "ok"] == []
     assert metric(shop.node, "ready") == 1
+    assert "only for the agent's owner" in pod.exec("edgeproxy", "status", user=1000).stderr
     assert pod.exec("python3", "-c", "import edgeproxy.hub.kube.client").returncode == 0
 
     shop.reader.follow("install.md", "Uninstall without Helm")

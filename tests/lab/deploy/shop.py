@@ -51,6 +51,7 @@ class Shop:
             objects.endpoint_slice("web", [self.node.pod("near"), factory.pod("far")]),
             objects.service("kube-dns", KUBE_DNS, namespace="kube-system", ports=objects.ports(53)),
         )
+        self.resolver_retries = False
         self.kubelet = Kubelet(api, self.node, pod_class)
         self.reader = Reader(api, self.kubelet, self._scale_coredns)
 
@@ -91,16 +92,14 @@ class Shop:
         wait_equal(lambda: ask(self.client, WEB, 80).server in ("near", "far"), True)
 
     @contextmanager
-    def losing_nothing(self, takeover=False):
+    def losing_nothing(self):
         """Meanwhile every query and new connection must succeed, and one old connection must last."""
         seen, done = [], threading.Event()
 
         def keep_asking():
             while not done.wait(0.02):
                 step = self.reader.last_command
-                # While the kube-dns address changes hands, a resolver may have to ask twice.
-                in_rollout = takeover and "status daemonset/edgeproxy\n" in step
-                addresses = in_rollout and resolve(self.client, WEB_NAME, KUBE_DNS, timeout=1)
+                addresses = self.resolver_retries and resolve(self.client, WEB_NAME, KUBE_DNS, timeout=1)
                 addresses = addresses or resolve(self.client, WEB_NAME, KUBE_DNS, timeout=10)
                 server = ask(self.client, WEB, 80, timeout=10).server
                 seen.append((step, addresses, server))

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from edgeproxy.admin.reporter import Reporter
 from edgeproxy.cluster import names
-from edgeproxy.cluster.records import Service
+from edgeproxy.cluster.records import Namespace, Service, ServicePort
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
+from edgeproxy.scope.dns_addresses import KUBE_DNS
 from edgeproxy.scope.observations import ProbeResults
 from tests.quick.admin.scenery import GROUPS, WEB, cluster, on
 
@@ -146,6 +147,15 @@ def test_origin_warnings_and_dns():
 async def test_a_service_of_another_proxy_is_listed_as_left_alone():
     (summary,) = (await Reporter(cluster(on("a2"), labels={names.PROXY_NAME: "other"})).services()).services
     assert names.PROXY_NAME in summary.left_alone
+
+
+def test_kube_dns_without_pods_is_not_called_broken():
+    context = cluster()
+    context.store.put(Namespace("kube-system"))
+    context.store.put(Service(*KUBE_DNS, cluster_ips=("10.96.0.10",), ports=(ServicePort("dns", "UDP", 53),)))
+    context.view.refresh()
+    report = Reporter(context).explain(KUBE_DNS)
+    assert (report.service.state, [route.action for route in report.routes]) == ("taken-over", ["answer"])
 
 
 def test_a_missing_service_says_what_is_missing():
