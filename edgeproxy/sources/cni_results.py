@@ -35,7 +35,7 @@ class _File(Struct, rename="camel"):
 
 
 class _Sandbox(Struct, frozen=True):
-    """Of two for one pod or one address, the greater `rank` is the live one. The other was never torn down."""
+    """Of two for one pod or address, the greater `rank` is live. The other was never torn down."""
 
     pod: Key
     addresses: tuple[str, ...]

@@ -117,10 +117,10 @@ def _reread(path: Path, stamp: Stamp | None, file: _File) -> None:
     try:
         if stamp is None:
             raise ManifestError("it is not a regular file, or it is a link to nothing")
-        if stamp[1] > limits.MANIFEST_BYTES:
-            raise ManifestError(f"it is larger than {limits.size_text(limits.MANIFEST_BYTES)}")
-        with path.open("rb") as opened:
-            data = opened.read(stamp[1] + 1)
+        with path.open("rb") as opened:  # It may be another file than the one that was stamped.
+            if (size := os.fstat(opened.fileno()).st_size) > limits.MANIFEST_BYTES:
+                raise ManifestError(f"it is larger than {limits.size_text(limits.MANIFEST_BYTES)}")
+            data = opened.read(size)
         if not data and file.entries:
             # `kubectl get ... > file` leaves it so while it waits, and for good if it fails.
             raise ManifestError("it is empty, as if half written; delete it to remove its objects")

@@ -270,7 +270,7 @@ def test_failover_to_the_next_server(api, relay, start_feed, fault):
 
 
 def test_a_clock_that_is_behind_is_named_and_outlived(api, start_relay, start_feed, tmp_path):
-    """To the agent, a certificate from three seconds hence is the same as a clock that is three behind."""
+    """To the agent, a certificate from five seconds hence is the same as a clock that is five behind."""
     key, request, certificate, index = (
         tmp_path / name for name in ("key", "request", "certificate", "index")
     )
@@ -293,7 +293,7 @@ def test_a_clock_that_is_behind_is_named_and_outlived(api, start_relay, start_fe
         ),
         *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", request),
     )
-    start = (datetime.now(UTC) + timedelta(seconds=3)).strftime("%y%m%d%H%M%SZ")
+    start = (datetime.now(UTC) + timedelta(seconds=5)).strftime("%y%m%d%H%M%SZ")
     api.netns.run(
         *(
             "openssl",

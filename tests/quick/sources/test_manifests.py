@@ -161,6 +161,14 @@ def test_of_two_objects_with_one_name_the_later_file_wins_with_a_warning(site):
     assert site.cluster_ips() == {"a": ("10.96.0.2",)}
 
 
+def test_a_file_that_is_replaced_after_the_listing_is_read_whole(site):
+    (site.root / "a.json").write_text("[]")
+    listing = list_files(site.root)
+    (site.root / "a.json").write_text(json.dumps(OBJECTS))
+    content = site.folder.read(listing, site.tables)
+    assert not content.faults and (Service, ("default", "web")) in [change[:2] for change in content.changes]
+
+
 def test_legacy_endpoints_count_only_where_there_is_no_slice(site):
     site.save(
         "a.json",
