@@ -94,6 +94,7 @@ class Agent:
             if since and self.handover.leading and time.monotonic() - since > _PROBATION_SECONDS:
                 causes = "; ".join(f"{each.subject}: {each.message}" for each in self.context.problems)
                 raise FatalError(f"took over but cannot serve, so the old agent leads again. {causes}")
+        self.context.sockets.release_unclaimed()
         tuning.settle_memory()
         log.info(
             "ready: %d Services, group %r", len(self.context.view.services), self.context.view.here.group

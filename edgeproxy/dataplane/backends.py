@@ -1,29 +1,24 @@
 """Chooses a back end, and removes what the others left."""
 
 import logging
-from collections.abc import Callable
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.iptables.backend import IptablesBackend
-from edgeproxy.dataplane.nftables.backend import NftablesBackend, remove_tables
+from edgeproxy.dataplane.nftables import backend as nftables
 from edgeproxy.runtime.errors import FatalError
 
-# In the order that `auto` prefers them.
-BACKENDS: dict[str, Callable[[Family], Backend]] = {
-    "nftables": NftablesBackend,
-    "iptables": lambda family: IptablesBackend(family, "nft"),
-    "iptables-legacy": lambda family: IptablesBackend(family, "legacy"),
-}
+_FLAVOURS = {"iptables": "nft", "iptables-legacy": "legacy"}
+_PREFERRED = ("nftables", *_FLAVOURS)
 
 log = logging.getLogger(__name__)
 
 
 def choose(wanted: str) -> tuple[str, dict[Family, Backend]]:
     refusals = []
-    for name in BACKENDS if wanted == "auto" else (wanted,):
+    for name in _PREFERRED if wanted == "auto" else (wanted,):
         try:
-            backends = {family: BACKENDS[name](family) for family in FAMILIES}
+            backends = _open(name)
             backends[4].try_out(())
         except BackendError as error:
             refusals.append(f"{name}: {error}")
@@ -36,15 +31,21 @@ def choose(wanted: str) -> tuple[str, dict[Family, Backend]]:
 
 def remove_rules(keep: str = "") -> list[str]:
     """Remove the rules of every back end but one, and say what was there."""
-    removed = []
-    for name, make in BACKENDS.items():
-        for family in FAMILIES if name != keep else ():
-            if name == "nftables":
-                removed += remove_tables(family)
-                continue
-            try:
-                backend = make(family)
-            except BackendError:
-                continue  # Its tools are not installed.
-            removed += backend.remove()
+    removed = (
+        []
+        if keep == "nftables"
+        else [table for family in FAMILIES for table in nftables.remove_tables(family)]
+    )
+    for name in _FLAVOURS.keys() - {keep}:
+        try:
+            backends = _open(name)
+        except BackendError:
+            continue  # Its tools are not installed.
+        removed += [chains for backend in backends.values() for chains in backend.remove()]
     return removed
+
+
+def _open(name: str) -> dict[Family, Backend]:
+    if name == "nftables":
+        return nftables.open_backends()
+    return {family: IptablesBackend(family, _FLAVOURS[name]) for family in FAMILIES}

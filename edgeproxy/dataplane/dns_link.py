@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from edgeproxy.dataplane.model import DNS_LINK
 from edgeproxy.host.facts import HostFacts
+from edgeproxy.runtime.tasks import in_thread
 
 
 def held_addresses(facts: HostFacts) -> tuple[str, ...]:
@@ -11,13 +12,19 @@ def held_addresses(facts: HostFacts) -> tuple[str, ...]:
     return tuple(address for address in link.addresses if not address.startswith("fe80:")) if link else ()
 
 
-def differs(wanted: Collection[str], facts: HostFacts) -> bool:
-    link = facts.link(DNS_LINK)
-    return set(wanted) != set(held_addresses(facts)) or (link is not None and not link.up)
-
-
-def hold(wanted: Collection[str], facts: HostFacts) -> None:
+async def add(wanted: Collection[str], facts: HostFacts) -> None:
     """An address that another link has is added all the same: that link may be EdgeMesh's, and go."""
+    link = facts.link(DNS_LINK)
+    if set(wanted) - set(held_addresses(facts)) or (wanted and link and not link.up):
+        await in_thread(_change, wanted, ())
+
+
+async def remove_others(wanted: Collection[str], facts: HostFacts) -> None:
+    if others := set(held_addresses(facts)) - set(wanted):
+        await in_thread(_change, (), others)
+
+
+def _change(added: Collection[str], removed: Collection[str]) -> None:
     from edgeproxy.host import links  # Keeps pyroute2's import off the way to the first rules.
 
-    links.hold_addresses(DNS_LINK, wanted, set(held_addresses(facts)) - set(wanted))
+    links.hold_addresses(DNS_LINK, added, removed)

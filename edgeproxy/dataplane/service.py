@@ -134,14 +134,18 @@ class Dataplane:
 
     async def _sync(self) -> bool:
         began, planner, config = time.monotonic(), self._planner, self._context.config
-        has_state = self._context.view.complete and self._knows_hops
         planner.follow_setting()
+        # kube-dns may leave the Services' rules only once its address is here, which takes knowing the links.
+        takes_over = len(planner.setting.dns_addresses) > len(config.dns.addresses)
+        has_state = self._context.view.complete and self._knows_hops and (self._host.known or not takes_over)
         while has_state and config.proxy.enabled and planner.dirty:
             planner.plan(_PLAN_BATCH)
             if planner.dirty:
                 await asyncio.sleep(0)
         triggers = planner.take_trigger_times() if self._context.view.settled else []
         checks, rules = dict(planner.checks), self._host_rules()
+        # An address comes before the rules that lead to it, and goes after them.
+        has_addresses = await self._hold_dns_addresses(rules, remove_others=False)
         failed: set[Family] = set()
         wrote = False
         for family, changes in planner.take_changes().items():
@@ -158,7 +162,7 @@ class Dataplane:
             self._sweeper.check(self._writers[family].unswept)
             self._writers[family].unswept = set()
         self._report_skipped()
-        has_addresses = rules is None or await self._hold_dns_addresses(rules.dns_addresses)
+        has_addresses = has_addresses and await self._hold_dns_addresses(rules, remove_others=True)
         if wrote:
             self.stats.syncs += 1
             self.stats.sync_seconds.observe(time.monotonic() - began)
@@ -214,13 +218,16 @@ class Dataplane:
             hop_peers=self._planner.hop_peers,
         )
 
-    async def _hold_dns_addresses(self, addresses: tuple[str, ...]) -> bool:
+    async def _hold_dns_addresses(self, rules: HostRules | None, remove_others: bool) -> bool:
+        if rules is None:
+            return True
         failure = None
-        if dns_link.differs(addresses, self._host.facts):
-            try:
-                await in_thread(dns_link.hold, addresses, self._host.facts)
-            except OSError as error:
-                failure = f"cannot put {', '.join(addresses)} on this node: {error.strerror}"
+        try:
+            await (dns_link.remove_others if remove_others else dns_link.add)(
+                rules.dns_addresses, self._host.facts
+            )
+        except OSError as error:
+            failure = f"cannot put {', '.join(rules.dns_addresses)} on this node: {error.strerror}"
         self._context.problems.set("AddressFailed", "DNS addresses", failure)
         return failure is None
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 _IP_FREEBIND = 15  # linux/in.h. It also holds for IPv6 sockets.
 _BACKLOG = 1024
 
-_Name = tuple[int, str, int]  # (type, address, port)
+_Name = tuple[socket.SocketKind, str, int]  # (type, address, port)
 
 
 class Sockets:
     def __init__(self) -> None:
         self._held: dict[_Name, socket.socket] = {}
+        self._unclaimed: set[_Name] = set()  # Inherited, and asked for by no part since.
 
     def listen(self, kind: socket.SocketKind, address: str, port: int) -> socket.socket:
         """A non-blocking duplicate, which the caller closes. Raises OSError if the port is taken.
@@ -20,6 +21,7 @@ class Sockets:
         form, need not be on an interface yet. "::" takes IPv4 too.
         """
         name = (kind, address, port)
+        self._unclaimed.discard(name)
         if name not in self._held:
             self._held[name] = _bind(kind, address, port)
         duplicate = self._held[name].dup()
@@ -42,6 +44,12 @@ class Sockets:
             address, port = inherited.getsockname()[:2]
             self.release(inherited.type, address, port)
             self._held[inherited.type, address, port] = inherited
+            self._unclaimed.add((inherited.type, address, port))
+
+    def release_unclaimed(self) -> None:
+        """For the ports that a predecessor had and this agent's flags do not name."""
+        while self._unclaimed:
+            self.release(*self._unclaimed.pop())
 
     def close(self) -> None:
         while self._held:

@@ -14,6 +14,10 @@ class ProbeResults(Struct, frozen=True):
 
     dead_ports: dict[EndpointId, frozenset[int]] = {}  # TCP ports that fail their probes.
     vouched: frozenset[EndpointId] = frozenset()  # In use although the cluster calls them unready.
+    gone: frozenset[EndpointId] = frozenset()  # Dead on every port, UDP too.
+
+
+_NO_RESULTS = ProbeResults()
 
 
 class Observations:
@@ -35,8 +39,9 @@ class Observations:
 
     def health(self, owner: EndpointSlice, endpoint: Endpoint) -> tuple[bool, frozenset[int]]:
         """Whether the endpoint is dead as a whole, and which of its TCP ports are."""
-        probes = self.probes.get(owner.service_key)
-        dead_ports = probes.dead_ports.get((endpoint.node, endpoint.address)) if probes else None
-        if endpoint.node in self.dead_nodes or not dead_ports:
-            return endpoint.node in self.dead_nodes, frozenset()
-        return all(port.protocol == "TCP" and port.port in dead_ports for port in owner.ports), dead_ports
+        probes, identity = self.probes.get(owner.service_key, _NO_RESULTS), (endpoint.node, endpoint.address)
+        if endpoint.node in self.dead_nodes or identity in probes.gone:
+            return True, frozenset()
+        dead_ports = probes.dead_ports.get(identity, frozenset())
+        every_port = all(port.protocol == "TCP" and port.port in dead_ports for port in owner.ports)
+        return bool(dead_ports) and every_port, dead_ports

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from edgeproxy.cluster.records import Family
-from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
 from edgeproxy.dataplane.nftables import elements, host_rules, layout, netlink, tickets
 from edgeproxy.dataplane.nftables.elements import Generation
@@ -23,18 +23,16 @@ _TRIAL_BATCH = 100  # Frontends.
 class NftablesBackend:
     drift_check_seconds = 0.5  # A check only reads a socket that is nearly always empty.
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, nft: Nft, foreign: ForeignChanges) -> None:
         self._family = family
         self._domain = _domain(family)
-        self._nft = Nft()
-        self._foreign: ForeignChanges | None = None
-        self._tampered = False
+        self._nft, self._foreign = nft, foreign
+        self._watched: set[str] = set()
         self._live = Generation(Layout(family, 0), tickets.Tickets())
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
-        self._watch()
-        self._tampered = False
+        self._watch(layout.TABLE)
         chains, sets = self._objects()
         numbers = (int(found[1]) for name in chains + sets if (found := _GENERATION.match(name)))
         fresh = Generation(
@@ -75,7 +73,7 @@ class NftablesBackend:
                 self._live.forget(picker)
 
     def write_host_rules(self, rules: HostRules) -> None:
-        self._watch()
+        self._watch(host_rules.TABLE)
         table = f"{self._live.layout.ip} {host_rules.TABLE}"
         script, kept = host_rules.script(self._family, rules)
         stale = [name for name in netlink.chain_names(self._domain, host_rules.TABLE) if name not in kept]
@@ -105,29 +103,29 @@ class NftablesBackend:
                     )
         except (BackendError, KeyError):  # KeyError: it has not been written yet.
             return False
-        self._tampered = self.drifted()
-        return not self._tampered
+        return self._foreign.intact(self._domain, layout.TABLE)
 
     def drifted(self) -> bool:
-        if self._foreign is None:
-            return False
-        changed = self._foreign.tables()
-        tampered, self._tampered = self._tampered, False
-        return tampered or changed is None or any((self._domain, table) in changed for table in _TABLES)
+        changed = {table for table in self._watched if not self._foreign.intact(self._domain, table)}
+        self._watched -= changed  # Until it is written again.
+        return bool(changed)
 
     def remove(self) -> list[str]:
-        self._foreign = None
+        self._watched.clear()
         return remove_tables(self._family)
 
     def _change(self, script: str) -> None:
         self._nft.change(self._table, script)
 
-    def _watch(self) -> None:
-        if self._foreign is None:
-            chain = f"chain {self._table}"
-            self._foreign = ForeignChanges(
-                lambda name: self._change(f"add {chain} {name}\ndelete {chain} {name}")
-            )
+    def _watch(self, table: str) -> None:
+        """Call it before writing a whole table: earlier changes by others then no longer matter."""
+        ours = f"{self._live.layout.ip} {table}"
+
+        def touch(chain: str) -> None:
+            self._nft.change(ours, f"add chain {ours} {chain}\ndelete chain {ours} {chain}")
+
+        self._foreign.watch(self._domain, table, touch)
+        self._watched.add(table)
 
     def _objects(self) -> tuple[list[str], list[str]]:
         """The chains, and the sets and maps, other than those that outlast generations."""
@@ -176,6 +174,11 @@ class NftablesBackend:
                 flush = "".join(f"flush chain {self._table} {name}\n" for name in chains)
                 self._change(flush + self._live.layout.delete([], sets))
                 self._change(self._live.layout.delete(chains, []))
+
+
+def open_backends() -> dict[Family, Backend]:
+    nft, foreign = Nft(), ForeignChanges()
+    return {family: NftablesBackend(family, nft, foreign) for family in FAMILIES}
 
 
 def remove_tables(family: Family) -> list[str]:

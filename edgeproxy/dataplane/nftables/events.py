@@ -15,50 +15,72 @@ from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.nftables import netlink
 
 _NFNLGRP_NFTABLES = 7
-_SO_ATTACH_FILTER = 26
+_SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
+_BUFFER_BYTES = 2 << 20  # Holds a busy half second of kube-proxy's or a network plugin's changes.
 
 
 class ForeignChanges:
-    def __init__(self, touch: Callable[[str], object]) -> None:
-        """`touch` must make and delete a chain of the given name, over the socket that is ours."""
-        self._socket = netlink.open_socket()
-        self._socket.setblocking(False)
-        self._socket.bind((0, 1 << _NFNLGRP_NFTABLES - 1))
-        marker = f"marker-{self._socket.getsockname()[0]}"
-        touch(marker)
-        try:
-            ours = {event.port for event in self._events() if event.text(netlink.CHAIN_NAME) == marker}
-        except OSError as error:
-            raise BackendError(f"cannot follow changes to nftables: {error.strerror}") from error
-        for port in ours:
-            self._ignore(port)
+    """One serves both families, with one libnftables context, so neither takes the other for a stranger."""
 
-    def tables(self) -> set[tuple[int, str]] | None:
-        """The (address family, table) pairs changed since the last call. None if too much happened to tell."""
-        try:
-            return {(event.domain, event.text(netlink.TABLE_NAME)) for event in self._events()}
-        except OSError as error:
-            if error.errno != errno.ENOBUFS:
-                raise
-            self.tables()
-            return None
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._intact: set[tuple[int, str]] = set()  # (address family, table)
 
-    def _events(self) -> Iterator[netlink.Message]:
-        with suppress(BlockingIOError):
-            while True:
-                yield from netlink.receive(self._socket)
+    def watch(self, domain: int, table: str, touch: Callable[[str], object]) -> None:
+        """From now on. `touch` must make and delete a chain of the given name, over our own socket."""
+        if self._socket is None:
+            try:
+                self._socket = _subscribe(touch)
+            except OSError as error:
+                raise BackendError(f"cannot follow changes to nftables: {error.strerror}") from error
+        self._read()
+        self._intact.add((domain, table))
 
-    def _ignore(self, port: int) -> None:
-        program = b"".join(
-            struct.pack("=HBBI", *instruction)
-            for instruction in (
-                (0x20, 0, 0, 12),  # Load nlmsg_pid, which classic BPF reads as big-endian.
-                (0x15, 0, 1, socket.htonl(port)),  # If it is ours,
-                (0x06, 0, 0, 0),  # drop the message;
-                (0x06, 0, 0, 0xFFFFFFFF),  # else keep all of it.
-            )
+    def intact(self, domain: int, table: str) -> bool:
+        """Whether nobody else has changed the table since `watch`."""
+        self._read()
+        return (domain, table) in self._intact
+
+    def _read(self) -> None:
+        while self._socket:
+            try:
+                for event in _events(self._socket):
+                    self._intact.discard((event.domain, event.text(netlink.TABLE_NAME)))
+                return
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self._intact.clear()  # Too much happened to tell.
+
+
+def _subscribe(touch: Callable[[str], object]) -> socket.socket:
+    events = netlink.open_socket()
+    events.setblocking(False)
+    with suppress(PermissionError):  # In a user namespace.
+        events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    events.bind((0, 1 << _NFNLGRP_NFTABLES - 1))
+    marker = f"marker-{events.getsockname()[0]}"
+    touch(marker)
+    for port in {event.port for event in _events(events) if event.text(netlink.CHAIN_NAME) == marker}:
+        _ignore(events, port)
+    return events
+
+
+def _events(events: socket.socket) -> Iterator[netlink.Message]:
+    with suppress(BlockingIOError):
+        while True:
+            yield from netlink.receive(events)
+
+
+def _ignore(events: socket.socket, port: int) -> None:
+    program = b"".join(
+        struct.pack("=HBBI", *instruction)
+        for instruction in (
+            (0x20, 0, 0, 12),  # Load nlmsg_pid, which classic BPF reads as big-endian.
+            (0x15, 0, 1, socket.htonl(port)),  # If it is ours,
+            (0x06, 0, 0, 0),  # drop the message;
+            (0x06, 0, 0, 0xFFFFFFFF),  # else keep all of it.
         )
-        buffer = ctypes.create_string_buffer(program)
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 4, ctypes.addressof(buffer))
-        )
+    )
+    buffer = ctypes.create_string_buffer(program)
+    events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 4, ctypes.addressof(buffer)))
