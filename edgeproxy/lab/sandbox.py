@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from typing import NoReturn
 
@@ -17,13 +18,23 @@ def inside() -> bool:
     return _MARKER in os.environ
 
 
+def search_path() -> str:
+    """An ordinary user's PATH lacks the network tools."""
+    return f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+
+
 def reenter(command: list[str]) -> NoReturn:
     """Replace this process by `command` in a new sandbox. It needs no root."""
-    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+    path = search_path()
     if not (unshare := shutil.which("unshare", path=path)):
         raise FatalError("the lab needs `unshare`: install the package util-linux")
     as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     private = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    trial = subprocess.run([unshare, *as_root, *private, "true"], capture_output=True, text=True)
+    if trial.returncode:
+        raise FatalError(
+            f"this system lets us make no namespaces ({trial.stderr.strip()}): try again with sudo"
+        )
     sys.stdout.flush()
     os.execve(
         unshare,
