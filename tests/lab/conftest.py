@@ -38,7 +38,9 @@ def pytest_runtest_makereport(item, call):
     """A failed test shows the end of each log in its lab."""
     report = yield
     if report.failed:
-        labs = [getattr(value, "lab", value) for value in getattr(item, "funcargs", {}).values()]
+        # A fixture may be the lab, or hold it, or hold a node of it.
+        values = getattr(item, "funcargs", {}).values()
+        labs = [getattr(getattr(value, "node", value), "lab", value) for value in values]
         for folder in {each.folder for each in labs if isinstance(each, Lab)}:
             for log in sorted(folder.glob("*.log")):
                 report.sections.append((log.name, log.read_text(errors="replace")[-3000:]))

@@ -1,0 +1,1 @@
+from tests.lab.services.conftest import backend, world  # noqa: F401
