@@ -21,6 +21,11 @@ _NO_RULES: tuple[Result, str, str] = (
     "The node's rules could not be read.",
     "Run this as root, with nft or iptables installed, or in the agent's pod.",
 )
+_NO_NFT: tuple[Result, str, str] = (
+    "skipped",
+    "nft is missing or cannot list this node's chains, so only iptables' rules were read.",
+    "Run this on the node itself, with its own release of nft.",
+)
 _NO_CLUSTER: tuple[Result, str, str] = (
     "skipped",
     "There is no cluster state to check.",
@@ -95,6 +100,8 @@ def _forward_policy(host: HostEvidence, agent: AgentEvidence) -> _Findings:
     if host.firewall is None:
         yield _NO_RULES
         return
+    if host.firewall.nft_failed:
+        yield _NO_NFT
     effect = "Service traffic that no other rule accepts is lost."
     for program, dump in host.firewall.iptables.items():
         if "\n:FORWARD DROP " in dump and not _ACCEPTS_SERVICES.search(dump):
@@ -140,6 +147,8 @@ def _kube_proxy(host: HostEvidence, agent: AgentEvidence) -> _Findings:
     if host.firewall is None:
         yield _NO_RULES
         return
+    if host.firewall.nft_failed:
+        yield _NO_NFT
     places = [name for name, dump in host.firewall.iptables.items() if "\n-A KUBE-SERVICES " in dump]
     places += ["nftables"] * any(chain.table == "kube-proxy" for chain in host.firewall.nft_chains)
     places += ["IPVS"] * ("kube-ipvs0" in host.links)

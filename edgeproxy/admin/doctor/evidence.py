@@ -21,6 +21,7 @@ class NftChain(Struct, frozen=True):
 
 class Firewall(Struct, frozen=True):
     nft_chains: tuple[NftChain, ...] = ()
+    nft_failed: bool = False  # As nft 1.0.6 does on some sets that a later release has made.
     iptables: dict[str, str] = {}  # A program, such as iptables-legacy, and what its -save prints.
 
 

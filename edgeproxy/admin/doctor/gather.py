@@ -73,7 +73,7 @@ def _firewall() -> Firewall | None:
             name = chain["family"], chain["table"], chain["name"]
             drops = chain.get("hook") == "forward" and chain.get("policy") == "drop"
             chains.append(NftChain(*name, drops, _rules_of(*name) if drops else ""))
-    return Firewall(tuple(chains), dumps)
+    return Firewall(tuple(chains), listing is None and "iptables-nft" in dumps, dumps)
 
 
 def _rules_of(family: str, table: str, name: str) -> str:

@@ -51,7 +51,6 @@ class Shop:
             objects.endpoint_slice("web", [self.node.pod("near"), factory.pod("far")]),
             objects.service("kube-dns", KUBE_DNS, namespace="kube-system", ports=objects.ports(53)),
         )
-        self.resolver_retries = False
         self.kubelet = Kubelet(api, self.node, pod_class)
         self.reader = Reader(api, self.kubelet, self._scale_coredns)
 
@@ -99,8 +98,7 @@ class Shop:
         def keep_asking():
             while not done.wait(0.02):
                 step = self.reader.last_command
-                addresses = self.resolver_retries and resolve(self.client, WEB_NAME, KUBE_DNS, timeout=1)
-                addresses = addresses or resolve(self.client, WEB_NAME, KUBE_DNS, timeout=10)
+                addresses = resolve(self.client, WEB_NAME, KUBE_DNS, timeout=10)
                 server = ask(self.client, WEB, 80, timeout=10).server
                 seen.append((step, addresses, server))
 

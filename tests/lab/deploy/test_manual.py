@@ -21,10 +21,8 @@ def complaints(doctors_report):
 def test_from_kube_proxy_and_back_with_nothing_lost(shop, mode):
     page, follow = "migrate-kube-proxy.md", shop.reader.follow
     shop.start_kube_proxy_and_coredns(mode)
-    shop.resolver_retries = True  # Only for the instant in which the agent takes the kube-dns address.
     with shop.losing_nothing():
         report = follow(page, "1. Start edgeproxy beside kube-proxy")
-        shop.resolver_retries = False
         assert complaints(report) == {"agent", "kube-proxy", "group"}
         follow("install.md", "Put nodes in groups")
         wait_equal(lambda: who_answers(shop.client, WEB, 80), {"near"})

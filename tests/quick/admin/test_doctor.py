@@ -47,6 +47,11 @@ def config(**fields):
         (KUBE_PROXY, {}, {"kube-proxy": "warning"}),
         ({"links": ("kube-ipvs0",)}, {}, {"kube-proxy": "warning"}),
         (KUBE_PROXY, config(proxy=ProxyConfig(manage="scoped")), {}),
+        (
+            {"firewall": Firewall(nft_failed=True)},
+            {},
+            dict.fromkeys(("forward-policy", "kube-proxy"), "skipped"),
+        ),
         ({"firewall": None}, {}, dict.fromkeys(("forward-policy", "kube-proxy", "edgemesh"), "skipped")),
         ({}, {"process": ProcessEvidence(nameservers=("10.96.0.10",))}, {"resolver": "error"}),
         ({}, {"process": ProcessEvidence(nameservers=("10.96.0.10", "192.0.2.53"))}, {"resolver": "warning"}),
