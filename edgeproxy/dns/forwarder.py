@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from edgeproxy.dns import message as m
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 class Forwarder:
     def __init__(self, config: DnsConfig, problems: Problems, stats: DnsStats) -> None:
+        self.on_new_upstreams: Callable[[], None] = lambda: None
         self._config, self._problems, self._stats = config, problems, stats
         self._cache = Cache()
         self._wakeup = Wakeup()
@@ -94,6 +95,7 @@ class Forwarder:
             self._default.replace(servers)
             self.set_own_addresses(self._own_addresses)
             self._cache.expire(time.monotonic())
+            self.on_new_upstreams()
             self._problems.clear("NoUpstream", str(self._config.resolv_conf))
 
     async def run(self) -> None:

@@ -26,7 +26,6 @@ MAX_WAITING = 2048  # Queries that wait for an upstream.
 
 SILENCE = b""
 
-_OUTSIDE = "outside"  # The topic of replies with an upstream's records, whose TTLs count down.
 _BODY_HEADER = m.HEADER_SIZE - m.ID_SIZE
 _MAX_SHAPES = 1024
 
@@ -37,10 +36,11 @@ class Responder:
         self.waiting = 0
         self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats
         self._denials: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
-        self._countdown: asyncio.TimerHandle | None = None
+        self._timers: dict[Topic, asyncio.TimerHandle] = {}
         zone.set_serial(int(time.time()))
         for scoped in view.services.values():
             self._service_changed(None, scoped)
+        forwarder.on_new_upstreams = self.packed.clear
         view.observers.append(self._service_changed)
         view.store.observers.append(self._object_changed)
 
@@ -133,10 +133,10 @@ class Responder:
         self._stats.stale_answers += outside.stale
         if topics is None or outside.stale or outside.ttl < 2:
             topics = None
-        else:  # Kept for a second at most, after which its TTL has moved on.
-            topics.append(_OUTSIDE)
-            self._countdown = self._countdown or asyncio.get_running_loop().call_later(1, self._count_down)
-        ttl = min(outside.ttl, TTL) if referral.aliases else outside.ttl
+        else:
+            # Clients get a TTL of at most 30, so the bytes stay right until the real one has fallen that far.
+            topics.append(self._lasting(TTL if outside.ttl > 2 * TTL else 1))
+        ttl = min(outside.ttl, TTL)
         return self._pack(query, referral.completed(outside.answer), limit, ttl, body, topics)
 
     def _heard(
@@ -150,9 +150,16 @@ class Responder:
         self.waiting -= 1
         later.set_result(self._complete(query, referral, limit, outcome.result()))
 
-    def _count_down(self) -> None:
-        self._countdown = None
-        self.packed.forget(_OUTSIDE)
+    def _lasting(self, seconds: int) -> Topic:
+        """A topic that is forgotten within that time. Its replies share one timer."""
+        topic = f"{seconds} s"
+        if topic not in self._timers:
+            self._timers[topic] = asyncio.get_running_loop().call_later(seconds, self._time_is_up, topic)
+        return topic
+
+    def _time_is_up(self, topic: Topic) -> None:
+        del self._timers[topic]
+        self.packed.forget(topic)
 
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         scoped = new or old

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -12,6 +13,11 @@ from edgeproxy.dns.stats import DnsStats
 
 _BUFFER_SIZE = 1 << 20  # Some 2,500 queries: a burst waits here while the loop does other work.
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
+
+# Being woken costs more than a query does. So under load, as a network card holds back its interrupts, the
+# listener pauses to let the next batch fill. One lookup is two queries at once, and never causes a pause.
+_BUSY = 4
+_GATHER_SECONDS = 0.0002
 
 
 class UdpListener:
@@ -63,6 +69,8 @@ class UdpListener:
             data[body : body + size] = reply
             reply_sizes[slot] = size + ID_SIZE
         self._send(unsent, count)
+        if _BUSY <= count < SLOTS // 2:
+            time.sleep(_GATHER_SECONDS)
 
     def _send(self, first: int, end: int) -> None:
         while first < end:

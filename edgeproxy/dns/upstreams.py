@@ -53,6 +53,7 @@ class Upstreams:
     def exclude(self, own: set[HostPort]) -> None:
         for upstream in self.members:
             upstream.own = upstream.address in own
+        for upstream in self.members:
             self._report_loop(upstream)
 
     async def ask(self, question: Question) -> Answer | None:
@@ -123,9 +124,9 @@ class Upstreams:
 
     def _report_loop(self, upstream: Upstream) -> None:
         message = "it leads back to this agent, so it is not used; name a real resolver with --upstream"
-        self._problems.set(
-            "ForwardingLoop", upstream.subject, message if upstream.own or upstream.looping else None
-        )
+        # A host may list us beside real resolvers, to get cluster names itself. That is no fault.
+        faulty = upstream.looping or all(each.own for each in self.members)
+        self._problems.set("ForwardingLoop", upstream.subject, message if faulty else None)
 
 
 def is_probe(question: Question) -> bool:

@@ -43,7 +43,7 @@ def with_rcode(rcode):
     return behave
 
 
-def test_answers_and_denials_are_cached_and_count_down(serve, upstream, patient):
+def test_answers_and_denials_are_cached(serve, upstream, patient):
     server = serve(upstreams=((outside := upstream()).address,))
     outside.records["www.example.com", "CNAME"] = ["example.com."]
     for name in ("www.example.com", "WWW.Example.com"):
@@ -51,9 +51,15 @@ def test_answers_and_denials_are_cached_and_count_down(serve, upstream, patient)
         assert values(reply.answer) == [f"{name[4:]}.", *FIRST]
         assert (str(reply.answer[0].name), reply.flags) == (f"{name}.", dns.flags.from_text("QR RD RA"))
         assert (server.ask("gone.test"), server.ask("example.com", "AAAA")) == ("NXDOMAIN", "NODATA")
-    ttl = server.reply("www.example.com").answer[0].ttl
-    wait_for(lambda: 250 < server.reply("www.example.com").answer[0].ttl < ttl, "the TTL to fall")
+    assert server.reply("www.example.com").answer[0].ttl == 30
     assert outside.names_heard() == ["www.example.com", "gone.test", "example.com"]
+
+
+def test_a_ttl_counts_down(serve, upstream):
+    server = serve(upstreams=(upstream(ttl=29).address,))
+    assert server.reply("example.com").answer[0].ttl == 29
+    wait_for(lambda: server.reply("example.com").answer[0].ttl < 28, "the TTL to fall")
+    assert server.stats.forwarded == 1
 
 
 def test_outside_addresses_rotate(serve, upstream):
@@ -265,6 +271,7 @@ def test_resolv_conf_is_followed(serve, upstream, host):
         (host.folder / "draft").write_text(f"search lan\nnameserver {address}\n")
         (host.folder / "draft").replace(server.config.resolv_conf)
         wait_equal(lambda: server.ask("example.com"), expected)
+        assert server.ask("example.com") == expected  # Now it is packed as well as cached.
     assert not server.problems()
     server.config.resolv_conf.unlink()
     server.cancel()
@@ -276,6 +283,13 @@ def test_our_own_address_is_never_an_upstream(serve, upstream):
     server = serve(WEB, upstreams=((ADDRESS, 53),))
     assert (server.ask("example.com"), server.ask(f"web.{SVC}")) == ("SERVFAIL", ["10.96.0.20"])
     assert (server.problems(), server.stats.forwarded) == ({"ForwardingLoop"}, 0)
+
+
+def test_a_host_may_list_us_beside_a_real_resolver(serve, upstream, host):
+    upstream()
+    (host.folder / "resolv.conf").write_text(f"nameserver {ADDRESS}\nnameserver 127.0.0.53\n")
+    server = serve()
+    assert (server.ask("example.com"), server.stats.udp_queries, server.problems()) == (FIRST, 1, set())
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])
