@@ -1,6 +1,6 @@
 """Which endpoints are probed, and what the view is told about them. No I/O."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from edgeproxy.cluster import names
@@ -8,6 +8,7 @@ from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.observations import EndpointId, ProbeResults
 from edgeproxy.scope.view import View
+from edgeproxy.site.memory import DeadPort
 from edgeproxy.site.probes import ENDPOINTS, Probe, Rota
 
 MAX_PORTS = 2048  # It bounds memory and conntrack entries. One round of that many takes 20 s.
@@ -30,7 +31,7 @@ class Endpoints:
         self.probes: dict[PortId, Probe] = {}
         self.dirty: set[Key] = set()
         self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
-        self._presumed_dead: frozenset[PortId] = frozenset()  # By an earlier agent.
+        self._presumed_dead: dict[PortId, bool] = {}  # By an earlier agent.
         self._view, self._only_annotated, self._forget, self._answers = view, only_annotated, forget, answers
         self._by_service: dict[Key, set[Probe]] = {}
         self._services: dict[Probe, tuple[Key, ...]] = {}
@@ -47,15 +48,21 @@ class Endpoints:
             self.dirty.add(self.left_out.pop())
         if not self.dirty:
             self.dirty = set()  # A set never shrinks.
-            self._presumed_dead = frozenset()
+            self._presumed_dead = {}
 
-    def presume_dead(self, ports: frozenset[PortId]) -> None:
+    def dead_ports(self) -> frozenset[DeadPort]:
+        return frozenset(DeadPort(*port, probe.gone) for port, probe in self.probes.items() if probe.dead)
+
+    def presume_dead(self, known: Iterable[DeadPort]) -> None:
         """Tell the view at once. The probes themselves start once this agent leads."""
-        self._presumed_dead = ports
-        for key in {key for node, _, _ in ports for key in self._view.store.services_on_node(node)}:
-            dead = [port for port in self._ports(key) if port in ports]
-            self._view.set_probe_results(key, ProbeResults(_by_endpoint(dead)))
-            self.dirty.add(key)
+        self._presumed_dead = presumed = {(node, address, port): gone for node, address, port, gone in known}
+        for key in {
+            key for node in {port[0] for port in presumed} for key in self._view.store.services_on_node(node)
+        }:
+            ports = self._ports(key)
+            if dead := {port: presumed[port] for port in ports if port in presumed}:
+                self._view.set_probe_results(key, _results(ports, dead, frozenset()))
+                self.dirty.add(key)
 
     def publish(self, changed: Iterable[Probe]) -> None:
         for key in {key for probe in changed for key in self._services[probe]}:
@@ -131,8 +138,8 @@ class Endpoints:
         self.left_out.discard(key)
         for port in self._ports(key):
             if port not in self.probes and len(self.probes) < MAX_PORTS:
-                dead = port in self._presumed_dead
-                self.probes[port] = Probe(*port, answered=dead, dead=dead)
+                gone = self._presumed_dead.get(port)
+                self.probes[port] = Probe(*port, answered=bool(gone), dead=gone is not None)
                 self.rota.hurry(self.probes[port])
             if port in self.probes:
                 wanted.add(self.probes[port])
@@ -154,8 +161,9 @@ class Endpoints:
             self._forget(probe)
 
     def _publish(self, key: Key) -> None:
-        dead = ((each.node, each.address, each.port) for each in self._by_service.get(key, ()) if each.dead)
-        self._view.set_probe_results(key, ProbeResults(_by_endpoint(dead), self._vouched(key)))
+        probes = {(each.node, each.address, each.port): each for each in self._by_service.get(key, ())}
+        dead = {port: probe.gone for port, probe in probes.items() if probe.dead}
+        self._view.set_probe_results(key, _results(probes, dead, self._vouched(key)))
 
     def _vouched(self, key: Key) -> frozenset[EndpointId]:
         """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""
@@ -173,8 +181,12 @@ class Endpoints:
         return probe is not None and probe.answered and not probe.dead
 
 
-def _by_endpoint(ports: Iterable[PortId]) -> dict[EndpointId, frozenset[int]]:
-    grouped: dict[EndpointId, frozenset[int]] = {}
-    for node, address, port in ports:
-        grouped[node, address] = grouped.get((node, address), frozenset()) | {port}
-    return grouped
+def _results(
+    ports: Collection[PortId], dead: Mapping[PortId, bool], vouched: frozenset[EndpointId]
+) -> ProbeResults:
+    """`dead` says of each dead port whether it is gone. An endpoint with no TCP port left loses UDP too."""
+    dead_ports: dict[EndpointId, frozenset[int]] = {}
+    for node, address, port in dead:
+        dead_ports[node, address] = dead_ports.get((node, address), frozenset()) | {port}
+    gone = {port[:2] for port in dead if dead[port]} - {port[:2] for port in ports if port not in dead}
+    return ProbeResults(dead_ports, vouched, frozenset(gone))

@@ -1,5 +1,7 @@
 """One tick of probing, for nodes and endpoints alike."""
 
+import random
+
 from edgeproxy.runtime.context import Context
 from edgeproxy.site.endpoints import Endpoints
 from edgeproxy.site.members import Roster
@@ -53,14 +55,15 @@ class Health:
     def send(self) -> None:
         failure = None
         try:
-            for probe in self.peers.rota.take(self.now):
+            for probe in _shuffled(self.peers.rota.take(self.now)):
                 self._wire.send(probe)
-            for probe in self.endpoints.rota.take(self.now):
+            for probe in _shuffled(self.endpoints.rota.take(self.now)):
                 self._send_to_endpoint(probe)
         except PermissionError:
             failure = "nothing is probed without the capability NET_RAW: add it to the container"
             self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
-        self._context.problems.set("ProbesFailed", "probes", failure)
+        if self.peers.rota.awaited or self.endpoints.rota.awaited:
+            self._context.problems.set("ProbesFailed", "probes", failure)
         self._wire.keep_guards(self._paths.ids.values())
 
     def close(self) -> None:
@@ -78,3 +81,9 @@ class Health:
     def _answers(self, node: str) -> bool:
         peer = self.peers.by_name.get(node)
         return node == self._context.config.node_name or bool(peer and peer.direct.answered and not peer.dead)
+
+
+def _shuffled(probes: list[Probe]) -> list[Probe]:
+    """Where ICMP errors are rationed, it must not always be the same probes that go without."""
+    random.shuffle(probes)
+    return probes

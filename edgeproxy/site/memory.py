@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -19,11 +20,18 @@ class KnownPeer(Struct, frozen=True, gc=False):
     relay: str
 
 
+class DeadPort(NamedTuple):
+    node: str
+    address: str
+    port: int
+    gone: bool
+
+
 class Memory(Struct, frozen=True):
     node: str = ""
     hops: dict[str, int] = {}
     peers: dict[str, KnownPeer] = {}
-    dead_ports: frozenset[tuple[str, str, int]] = frozenset()  # (node, address, port)
+    dead_ports: frozenset[DeadPort] = frozenset()
     gateways: frozenset[str] = frozenset()  # Addresses that no stranger on the LAN answers.
 
 

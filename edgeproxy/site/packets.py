@@ -60,7 +60,7 @@ def read_segment(family: Family, packet: bytes, sender: str, tag: int) -> Answer
     its_tag, acknowledged, flags = struct.unpack_from("!HHxB", header, 8)
     if its_tag != tag or not flags & ACK or not flags & (SYN | RST):
         return None
-    return Answer(Outcome.REFUSAL if flags & RST else Outcome.ANSWER, acknowledged - 1, sender)
+    return Answer(Outcome.RESET if flags & RST else Outcome.ANSWER, acknowledged - 1, sender)
 
 
 def read_icmp(family: Family, packet: bytes, sender: str, tag: int) -> Answer | None:
@@ -74,7 +74,7 @@ def read_icmp(family: Family, packet: bytes, sender: str, tag: int) -> Answer | 
         target, header = (quoted[24:40], quoted[40:]) if family == 6 else (quoted[16:20], _payload(4, quoted))
         if len(header) < 8 or len(target) not in (4, 16):
             return None
-        outcome, address = Outcome.REFUSAL, unpacked(target)
+        outcome, address = Outcome.NO_NEIGHBOUR, unpacked(target)
         if address == sender:
             return None  # It is there, then: this is its firewall's doing.
     else:

@@ -15,23 +15,29 @@ TICK_SECONDS = 0.5
 RISE = 3  # Answers in a row that bring back the dead.
 MAX_RISE = 48  # RISE doubles up to this while something keeps dying.
 STABLE_TICKS = 120  # Alive for so long, it no longer counts as flapping.
-FORGET = 8  # Silent probes that outweigh a refusal, from something that has never answered.
+# Silent probes that outweigh a refusal, from something that has never answered. It takes many, because
+# kernels limit the rate of the ICMP errors that report failed neighbour lookups.
+FORGET = 30
+_EASY_LOAD = 5  # Probes in a tick that cost next to nothing.
 
 
 class Outcome(Enum):
     ANSWER = "answer"
-    REFUSAL = "refusal"  # A reset, or a failed neighbour lookup.
+    RESET = "reset"
+    NO_NEIGHBOUR = "no neighbour"
     SILENCE = "silence"
 
 
 class Pace(Struct, frozen=True):
-    interval: int  # Ticks between probes, while the verdict is not about to change.
+    # Ticks between probes, while the verdict is not about to change. It grows with their number.
+    shortest: int
+    longest: int
     fall: int  # Silent probes in a row that mean death.
     budget: int  # Probes in one tick, at most.
 
 
-NODES = Pace(interval=2, fall=3, budget=100)  # Dead within 2.5 s, in a group of up to 200.
-ENDPOINTS = Pace(interval=10, fall=4, budget=50)  # Dead within 7 s, among up to 500 ports.
+NODES = Pace(shortest=2, longest=2, fall=3, budget=100)  # Dead within 2.5 s, in a group of up to 200.
+ENDPOINTS = Pace(shortest=6, longest=14, fall=4, budget=50)  # Dead within 9 s, among up to 700 ports.
 
 
 class Probe(Struct, eq=False, gc=False):
@@ -42,6 +48,7 @@ class Probe(Struct, eq=False, gc=False):
     port: int = 0  # 0: ICMP echo.
     eager: bool = False  # Probed in every tick until it first answers.
     answered: bool = False  # Ever.
+    absent: bool = False  # The last that was heard of it is a failed neighbour lookup.
     dead: bool = False
     streak: int = 0  # Answers in a row.
     misses: int = 0  # Silent probes in a row.
@@ -55,18 +62,25 @@ class Probe(Struct, eq=False, gc=False):
         return self.streak > 0
 
     @property
+    def gone(self) -> bool:
+        """Dead, and not merely a port that a Service declares and nothing ever listened on."""
+        return self.dead and (self.answered or self.absent)
+
+    @property
     def urgent(self) -> bool:
         """Whether the verdict may be about to change."""
         return self.answering if self.dead else not self.answering and (self.answered or self.eager)
 
     def record(self, outcome: Outcome, fall: int, now: int) -> None:
+        if outcome is not Outcome.SILENCE:
+            self.absent = outcome is Outcome.NO_NEIGHBOUR
         if outcome is Outcome.ANSWER:
             self.answered, self.streak, self.misses = True, self.streak + 1, 0
             if self.dead and self.streak >= self.rise:
                 self.dead, self.revived_at = False, now
             return
         self.streak, self.misses = 0, self.misses + 1 if outcome is Outcome.SILENCE else 0
-        if outcome is Outcome.REFUSAL or (self.answered and self.misses >= fall):
+        if outcome is not Outcome.SILENCE or (self.answered and self.misses >= fall):
             if not self.dead:
                 flapping = now - self.revived_at < STABLE_TICKS
                 self.dead, self.rise = True, min(self.rise * 2, MAX_RISE) if flapping else RISE
@@ -108,17 +122,18 @@ class Rota:
 
         An awaited probe with no entry met silence. An entry of None says that it tells nothing.
         """
+        interval = min(max(self.pace.shortest, len(self) // _EASY_LOAD), self.pace.longest)
         awaited, self.awaited = self.awaited, {}
         late = [probe for probe in outcomes if probe in self._due]
         changed = []
         for probe in (*awaited, *late):
-            before = probe.dead, probe.answered
+            before = probe.dead, probe.answered, probe.gone
             if outcome := outcomes.get(probe, Outcome.SILENCE):
                 probe.record(outcome, self.pace.fall, now)
-            if before != (probe.dead, probe.answered):
+            if before != (probe.dead, probe.answered, probe.gone):
                 changed.append(probe)
             if probe.urgent and outcome:
                 self.hurry(probe)
             elif probe in awaited:
-                self._due[probe] = awaited[probe] + self.pace.interval
+                self._due[probe] = awaited[probe] + interval
         return changed

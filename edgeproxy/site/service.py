@@ -209,8 +209,7 @@ class Site:
 
         async def save() -> None:
             nonlocal saved
-            dead = frozenset(port for port, probe in self._health.endpoints.probes.items() if probe.dead)
-            known = self._health.peers.known()
+            known, dead = self._health.peers.known(), self._health.endpoints.dead_ports()
             current = Memory(config.node_name, self._paths.ids, known, dead, self._gateways.accepted)
             if current != saved:
                 with suppress(OSError):  # The cache reports a bad disk. This costs only a few seconds.

@@ -13,7 +13,7 @@ def rules(peers: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         f" -j CONNMARK --restore-mark --nfmask {HOP_MASK:#x} --ctmask {HOP_MASK:#x}"
     )
     tunnel, leaving = f"-p udp -m udp --dport {HOP_PORT}", f"-o {HOP_LINK}"
-    only_peers = [*(f"-s {peer} {tunnel} -j ACCEPT" for peer in peers), f"{tunnel} -j DROP"]
+    from_peers = [f"-s {peer} {tunnel} -j ACCEPT" for peer in peers]
     return {
         ("mangle", "PREROUTING"): [restore],
         ("mangle", "OUTPUT"): [restore],
@@ -24,6 +24,6 @@ def rules(peers: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         ],
         ("nat", "POSTROUTING"): [f"{leaving} -m conntrack --ctstate DNAT -j MASQUERADE --random-fully"],
         # A pod's packet would leave with this node's address, and pass for one of the node's own.
-        ("filter", "FORWARD"): only_peers,
-        ("filter", "INPUT"): only_peers,
+        ("filter", "FORWARD"): [*from_peers, f"{tunnel} -m conntrack --ctstate NEW -j DROP"],
+        ("filter", "INPUT"): [*from_peers, f"{tunnel} -j DROP"],
     }

@@ -24,7 +24,7 @@ def rules(ip: str, peers: Sequence[str]) -> dict[str, list[str]]:
         "hop-output": [restore],
         "hop-input": [f"udp dport {HOP_PORT} {strangers} drop"],
         # A pod's packet would leave with this node's address, and pass for one of the node's own.
-        "hop-forward": [f"udp dport {HOP_PORT} {strangers} drop"],
+        "hop-forward": [f"udp dport {HOP_PORT} ct state new {strangers} drop"],
         "hop-leave": [
             # The outer packet inherits the mark, and would be routed into the tunnel again.
             f"{leaving} meta mark set meta mark & {~HOP_MASK & 0xFFFFFFFF:#x}",

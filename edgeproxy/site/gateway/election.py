@@ -1,7 +1,7 @@
 """Who may hold an address, and keepalived's configuration. No I/O."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from edgeproxy.site.packets import packed, unpacked
 
 # A holder is given up after three of these and a skew of less than one more: in under 2 s.
 ADVERT_SECONDS = 0.5
+_OWNER = 255  # RFC 9568, 5.2.4.
 _NO_LINK = "edgeproxy-none"
 
 SAFE_WORD = re.compile(r"[A-Za-z0-9_./-]+")  # What keepalived's parser takes as it stands.
@@ -28,7 +29,7 @@ class Router(Struct, frozen=True):
 
 class Election(Struct, frozen=True):
     link: str
-    source: str  # The node's address, or "" while the host lacks it.
+    source: str
     peers: tuple[str, ...]
     routers: tuple[Router, ...]
 
@@ -51,10 +52,12 @@ def _serves(member: Member, scoped: ScopedService, address: str) -> bool:
     return any(each.node == member.name for each in alive or [each for _, each in ready])
 
 
-def configuration(election: Election, held: Iterable[str], fifo: Path) -> str:
+def configuration(election: Election, inherited: Collection[str], fifo: Path) -> str:
     """keepalived is given each address on a link that does not exist, so that it only votes.
 
     A keepalived that starts removes the addresses that it finds, which would drop them in every handover.
+    It also listens for three adverts before it speaks, by when another member has taken over. Only an
+    address's owner speaks at once, so it starts as the owner of the `inherited` ones.
     """
     lines = [
         "global_defs {",
@@ -69,12 +72,11 @@ def configuration(election: Election, held: Iterable[str], fifo: Path) -> str:
         lines += [
             f"vrrp_instance {name_of(router.address)} {{",
             f"  interface {election.link}",
-            # A MASTER waits for one advert instead of three, which is sooner than the others give up.
-            f"  state {'MASTER' if router.address in held else 'BACKUP'}",
+            f"  state {'MASTER' if router.address in inherited else 'BACKUP'}",
             f"  virtual_router_id {router.id}",
-            f"  priority {router.priority}",
+            f"  priority {_OWNER if router.address in inherited else router.priority}",
             f"  advert_int {ADVERT_SECONDS}",
-            *([f"  unicast_src_ip {election.source}"] if election.source else []),
+            f"  unicast_src_ip {election.source}",
             "  unicast_peer {",
             *(f"    {peer}" for peer in election.peers),
             "  }",

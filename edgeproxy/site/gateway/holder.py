@@ -16,7 +16,7 @@ LEASE_SECONDS = 15
 RENEW_SECONDS = 5
 _ANNOUNCE_AFTER = (0.3, 0.7, 2.0)  # The pauses between a new holder's first announcements.
 _RESTART_SECONDS = 2
-# For keepalived to win what this node already holds: one advert interval, and its own start.
+# For a keepalived that has just been started to win what this node already holds.
 _BENEFIT_SECONDS = 3
 # For a successor's keepalived to speak. Until then the old one speaks for this node.
 _LINGER_SECONDS = 2
@@ -93,7 +93,7 @@ class Holder:
             if not SAFE_WORD.fullmatch(election.link):
                 raise OSError(0, f"it cannot be given the link name {election.link!r}")
             if self._keepalived:
-                self._keepalived.update(election, self.held)
+                self._keepalived.update(election)
                 if now >= self._started_at + _RESTART_SECONDS:
                     problems.clear("KeepalivedFailed", "keepalived")
             elif now >= self._started_at + _RESTART_SECONDS:

@@ -34,13 +34,14 @@ class Keepalived:
         self.last_words = ""
         self._spoken = False
         self._won: dict[str, bool] = {}
-        self._changed, self._election, self._unread = changed, wanted, b""
+        self._changed, self._inherited = changed, frozenset(held)
+        self._configuration, self._unread = "", b""
         self._folder = folder = _make_folder(state_dir)
         self._fifo = -1
         try:
             os.mkfifo(folder / "states", 0o600)
             self._fifo = os.open(folder / "states", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
-            self._configure(held)
+            self._configure(wanted)
             self._process = subprocess.Popen(
                 [
                     *(
@@ -73,11 +74,9 @@ class Keepalived:
         """None if it has never won. Every router starts as a backup, whatever it is about to become."""
         return self._won.get(election.name_of(address))
 
-    def update(self, wanted: Election, held: Collection[str]) -> None:
+    def update(self, wanted: Election) -> None:
         """Until it has spoken, keepalived may not handle the signal yet. The caller is told when it does."""
-        if wanted != self._election and self._spoken:
-            self._election = wanted
-            self._configure(held)
+        if self._spoken and self._configure(wanted):
             self._process.send_signal(signal.SIGHUP)
 
     def resign(self) -> None:
@@ -104,10 +103,17 @@ class Keepalived:
         self._output.close()
         self._remove_files()
 
-    def _configure(self, held: Collection[str]) -> None:
+    def _configure(self, wanted: Election) -> bool:
+        """Return whether the file has changed."""
+        inherited = [address for address in self._inherited if self.has_won(address) is None]
+        text = election.configuration(wanted, inherited, self._folder / "states")
+        if text == self._configuration:
+            return False
         draft = self._folder / "conf.new"
-        draft.write_text(election.configuration(self._election, held, self._folder / "states"))
+        draft.write_text(text)
         draft.replace(self._folder / "conf")
+        self._configuration = text
+        return True
 
     def _remove_files(self) -> None:
         if self._fifo >= 0:
@@ -136,6 +142,7 @@ class Keepalived:
         if not output:
             self.ended = True
             self.kill()
+            self.last_words = self.last_words or f"exit status {self._process.returncode}"
             self._changed()
 
 

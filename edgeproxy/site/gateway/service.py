@@ -178,7 +178,7 @@ class Gateways:
             failure = None
             try:
                 if self._links:
-                    times = 1 if self._links.keys() <= self.accepted else _FIRST_LOOK_TIMES
+                    times = 1 if self._links.keys() <= self._sightings.keys() else _FIRST_LOOK_TIMES
                     self._sightings |= await self._watch.look(self._links, self._roster.peers, times)
                     self._accept()
             except OSError as error:
@@ -193,8 +193,8 @@ class Gateways:
             seconds: float | None = _RETRY_SECONDS
             failure, held = None, set(self._holder.held)
             try:
-                # An address draws traffic, so it waits for the rules.
-                if self._dataplane.programmed and self._context.view.settled:
+                # An address draws traffic, so it waits for the rules, unless it is here already.
+                if self._context.view.settled and (self._dataplane.programmed or addresses.held()):
                     seconds = self._hold()
             except OSError as error:
                 seconds, failure = _LOOK_SECONDS, f"cannot put them on this node: {error.strerror}"
@@ -207,9 +207,12 @@ class Gateways:
         own, link, peers = self._roster.own, self._own_link(), self._roster.peers
         ids, routers = router_ids(self._claims.by_address), []
         self._ineligible = {}
-        for address in sorted(self.accepted & self._links.keys()):
-            if not own or not link:
-                self._ineligible[address] = "this Node has no address"
+        # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
+        checked = self._sightings.keys() | addresses.held()
+        for address in sorted(self.accepted & self._links.keys() & checked):
+            if not own or not link or (peers and own.address not in link.addresses):
+                # The others would neither hear this node nor be heard by it.
+                self._ineligible[address] = "this host does not have the address that its Node gives"
                 continue
             services = [self._services[each.key] for each in self._claims.by_address[address]]
             rank = priority(own, services, address)
@@ -223,9 +226,8 @@ class Gateways:
                 routers.append(Router(address, ids[address], rank))
         election = None
         if own and link and peers:
-            source = own.address if own.address in link.addresses else ""
             others = tuple(sorted({peer.address for peer in peers.values()}))
-            election = Election(link.name, source, others, tuple(routers))
+            election = Election(link.name, own.address, others, tuple(routers))
         links = {router.address: self._links[router.address] for router in routers}
         return self._holder.update(election, links, contested=bool(peers.keys() - self._dead))
 

@@ -1,7 +1,7 @@
 """Just enough of rtnetlink(7).
 
-A tunnel has seven entries for each node, and all are read back whenever one may have changed. pyroute2
-takes some twenty times as long over each, which a cluster of a thousand nodes would feel.
+A tunnel has nine entries for each node, and all are read back whenever one may have changed. pyroute2
+takes nine times as long over that: 0.8 s in a cluster of a thousand nodes.
 """
 
 import os

@@ -17,6 +17,13 @@ from edgeproxy.lab.waiting import wait_equal, wait_for
 
 BACKENDS = ("nftables", "iptables", "iptables-legacy")
 
+# As in the pod: three capabilities, and nothing to write to in /proc/sys or /run but the state folder.
+_CONFINED = """
+    mkdir -p "$0"; mount --bind "$0" "$0"; mount -o remount,bind,ro /run
+    mount -o bind,ro /proc/sys /proc/sys
+    exec setpriv --bounding-set=-all,+net_admin,+net_raw,+net_bind_service "$@"
+"""
+
 _service_numbers = itertools.count(1)
 
 
@@ -33,7 +40,15 @@ class Group:
     def start(self, *nodes):
         for node in nodes or self.nodes:
             backend = BACKENDS[self.nodes.index(node) % len(BACKENDS)]
-            self.agents[node] = node.start_agent(*self.source.agent_flags, "--backend", backend, *self.flags)
+            self.agents[node] = node.start(
+                "agent",
+                *("unshare", "--mount", "sh", "-ec", _CONFINED, node.state_dir, "edgeproxy", "run"),
+                *("--node-name", node.name, "--state-dir", node.state_dir, "--backend", backend),
+                *("--resolv-conf", self.lab.folder / "resolv.conf", "--cni-results", self.lab.folder / "cni"),
+                *self.source.agent_flags,
+                *self.flags,
+                env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock")},
+            )
         for agent in (self.agents[node] for node in nodes or self.nodes):
             wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent to be ready", 60)  # noqa: B023
             assert agent.running, agent.output()

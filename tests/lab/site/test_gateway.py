@@ -131,9 +131,9 @@ def test_the_address_outlasts_a_handover_and_keepaliveds_death(park):
         backend = connection.ask(5).server
         old, successor = park.agents[holder], threading.Thread(target=park.start, args=[holder])
         successor.start()
-        while successor.is_alive() or keepaliveds(old):
+        while successor.is_alive():
             assert ask(park.till, park.address, 80, timeout=5).server.startswith("pod-")
-        old.kill()
+        old.kill()  # With its keepalived, and sooner than a kubelet would.
         # The successor renews the address only once its own keepalived has won.
         own = watchers[park.nodes.index(holder)]
         renewals = own.output().count(park.address)

@@ -85,7 +85,7 @@ def test_dead_endpoints_go_and_the_application_sees_no_probe(shop):
     shop.lab.servers.stop(crashed.server)
     drop_input(hung)
     all_reach(shop, service.ip4, healthy)
-    all_reach(shop, service.ip6, healthy)
+    all_reach(shop, service.ip6, healthy, protocol="udp")
     assert REFUSED in who_answers(shop.clients[0], unprobed.ip4, 80)
     crashed.serve()
     hung.nft("delete table inet firewall")

@@ -192,7 +192,8 @@ def test_the_tunnel_is_restored_after_drift(unrouted, damage):
     listing = f"""
         ip rule; ip -6 rule; ip route show table all proto 93; ip -6 route show table all proto 93
         ip neigh show nud permanent; bridge fdb | grep dst; ip -br address show {HOP_LINK}
-        ip link show {HOP_LINK} | grep -o 'mtu [0-9]*'; tc filter show dev {RELAY_LINK} ingress | grep -o Redirect
+        ip link show {HOP_LINK} | grep -o 'mtu [0-9]*'
+        tc filter show dev {RELAY_LINK} ingress | grep -o Redirect
         cat /proc/sys/net/ipv4/conf/{HOP_LINK}/rp_filter
     """
 

@@ -98,7 +98,7 @@ def test_only_the_groups_tcp_endpoints_are_probed(world, endpoint, settings, pro
 def test_services_share_a_probe_and_nothing_outlives_them(world):
     for name in ("web", "twin"):
         world.put(NEAR, name=name)
-    world.tick(Outcome.REFUSAL)
+    world.tick(Outcome.RESET)
     assert (len(world.endpoints.rota), len(world.view.observations.probes)) == (1, 2)
     for name, left in (("web", 1), ("twin", 0)):
         world.store.delete(Service, ("default", name))
@@ -106,9 +106,21 @@ def test_services_share_a_probe_and_nothing_outlives_them(world):
         assert len(world.endpoints.rota) == len(world.view.observations.probes) == left
 
 
+@pytest.mark.parametrize(
+    ("outcomes", "gone"),
+    [([Outcome.RESET], False), ([Outcome.ANSWER, Outcome.RESET], True), ([Outcome.NO_NEIGHBOUR], True)],
+)
+def test_udp_goes_with_tcp_unless_nothing_ever_listened_there(world, outcomes, gone):
+    world.put(NEAR)
+    for outcome in outcomes:
+        world.tick(outcome)
+    (pool,) = world.view.services["default", "web"].pools
+    assert (pool.looks_dead(TCP), pool.looks_dead(UDP)) == (True, gone)
+
+
 def test_leaving_the_group_ends_the_probes(world):
     world.put(NEAR)
-    world.tick(Outcome.REFUSAL)
+    world.tick(Outcome.RESET)
     world.store.put(structs.replace(node("here", 1), labels={names.ZONE: "z"}))
     world.tick()
     assert not world.endpoints.probes
@@ -135,7 +147,7 @@ def test_past_the_bound_a_service_waits_for_room(world):
         (NEAR, Outcome.ANSWER, unready(NEAR, terminating=True), 0, False),
         (NEAR, Outcome.ANSWER, unready(NEAR, pod="web-2"), 0, False),
         (NEAR, Outcome.SILENCE, unready(NEAR), 0, False),
-        (NEAR, Outcome.REFUSAL, unready(NEAR), 0, False),
+        (NEAR, Outcome.RESET, unready(NEAR), 0, False),
         (unready(NEAR, hostname="x"), Outcome.ANSWER, unready(NEAR), 0, False),
         (FAR, Outcome.ANSWER, unready(FAR), 0, False),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from edgeproxy.site import memory, messages, packets
 from edgeproxy.site.gateway.lan import read_answer
 from edgeproxy.site.members import Member
-from edgeproxy.site.memory import Memory
+from edgeproxy.site.memory import DeadPort, Memory
 from edgeproxy.site.messages import Kind, Message
 from edgeproxy.site.probes import Outcome
 
@@ -51,7 +51,9 @@ def test_a_message_is_taken_only_from_the_member_before(datagram, sender, receiv
 def test_only_a_failed_neighbour_lookup_for_our_probe_is_a_refusal(code, sender, tag, refused):
     header = b"\x45" + bytes(15) + packets.packed("10.0.0.2")
     error = header + bytes((3, code)) + bytes(6) + header + packets.echo(4, tag, 42)
-    assert packets.read_icmp(4, error, sender, 7) == ((Outcome.REFUSAL, 42, "10.0.0.2") if refused else None)
+    assert packets.read_icmp(4, error, sender, 7) == (
+        (Outcome.NO_NEIGHBOUR, 42, "10.0.0.2") if refused else None
+    )
 
 
 @given(
@@ -81,7 +83,7 @@ def test_noise_is_no_answer(family, start, rest):
     ids=lambda content: repr(content[:45]),
 )
 def test_a_memory_that_cannot_be_trusted_is_passed_over(tmp_path, content):
-    sound = Memory("here", {"a": 1}, dead_ports=frozenset({("a", "10.1.0.1", 80)}))
+    sound = Memory("here", {"a": 1}, dead_ports=frozenset({DeadPort("a", "10.1.0.1", 80, True)}))
     memory.save(tmp_path, sound)
     assert memory.load(tmp_path, "here") == sound
     (tmp_path / memory.FILE_NAME).write_bytes(content)

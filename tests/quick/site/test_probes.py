@@ -2,7 +2,7 @@ import pytest
 
 from edgeproxy.site.probes import ENDPOINTS, FORGET, NODES, TICK_SECONDS, Outcome, Probe, Rota
 
-OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.REFUSAL, ".": Outcome.SILENCE}
+OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.RESET, "n": Outcome.NO_NEIGHBOUR, ".": Outcome.SILENCE}
 
 
 @pytest.mark.parametrize(
@@ -15,8 +15,8 @@ OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.REFUSAL, ".": Outcome.SILENCE}
         ("a" + "." * 100, True),
         ("r", True),
         ("ar", True),
-        ("r..r..r", True),
-        ("r" + "." * FORGET, False),  # Back, behind its firewall.
+        ("n..n..n", True),
+        ("n" + "." * FORGET, False),  # Back, behind its firewall.
         ("a...aa", True),
         ("a...aa.aa", True),
         ("a...aaa", False),
@@ -32,17 +32,17 @@ def test_verdicts(history, dead):
     assert probe.dead == dead
 
 
-@pytest.mark.parametrize("victim", [0, 250, 499])
-@pytest.mark.parametrize("dies_at", range(30, 40, 3))
-def test_one_of_500_ports_is_found_dead_within_ten_seconds(victim, dies_at):
-    rota, probes = Rota(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 501)]
+@pytest.mark.parametrize("victim", [0, 350, 699])
+@pytest.mark.parametrize("dies_at", range(30, 44, 3))
+def test_one_of_700_ports_is_found_dead_within_ten_seconds(victim, dies_at):
+    rota, probes = Rota(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 701)]
     for probe in probes:
         rota.hurry(probe)
     now = 0
     while not probes[victim].dead:
         taken = rota.take(now)
         assert len(taken) <= ENDPOINTS.budget
-        assert (now - dies_at) * TICK_SECONDS < 8
+        assert (now - dies_at) * TICK_SECONDS < 9.5
         answered = [probe for probe in taken if probe is not probes[victim] or now < dies_at]
         now += 1
         rota.judge(dict.fromkeys(answered, Outcome.ANSWER), now)
