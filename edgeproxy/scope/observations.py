@@ -27,11 +27,13 @@ class Observations:
         self.pod_addresses: dict[Key, tuple[str, ...]] = {}  # This node's pods, by (namespace, name).
 
     def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
-        if endpoint.node == own_node:
-            for address in self.pod_addresses.get((owner.namespace, endpoint.pod), ()):
-                if family_of(address) == owner.family:
-                    endpoint = structs.replace(endpoint, address=address)
-                    break
+        if endpoint.node == own_node and endpoint.pod:
+            known = self.pod_addresses.get((owner.namespace, endpoint.pod), ())
+            if address := next((each for each in known if family_of(each) == owner.family), None):
+                endpoint = structs.replace(endpoint, address=address)
+            elif any(endpoint.address in held for held in self.pod_addresses.values()):
+                # Its pod has not come back yet, and another has its old address.
+                return structs.replace(endpoint, ready=False, serving=False)
         probes = self.probes.get(owner.service_key)
         if probes and not endpoint.terminating and (endpoint.node, endpoint.address) in probes.vouched:
             endpoint = structs.replace(endpoint, ready=True, serving=True)

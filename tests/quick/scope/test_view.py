@@ -104,6 +104,14 @@ def test_one_dead_port_does_not_kill_the_endpoint():
     assert winners(view) == {"far"}
 
 
+def test_an_address_that_another_pod_has_taken_is_not_used():
+    view = cluster(on("here", pod="late"), on("far"))
+    view.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",)})
+    assert winners(view) == {"far"}
+    view.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",), ("ns", "late"): ("10.0.0.2",)})
+    assert winners(view) == {"here"}
+
+
 def test_nothing_shows_until_every_kind_is_listed_and_the_namespace_is_known():
     assert not view_of(
         Namespace("ns"), Service("ns", "web"), kinds=(Namespace, Service, EndpointSlice)
