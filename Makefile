@@ -58,6 +58,8 @@ clean:
 
 test-setup: .venv/development .tools/installed
 	@.ci/install-packages $(TEST_PACKAGES)
+	@# Compiled, as an installed agent is, even where Python is told to write no bytecode.
+	@$(BIN)/python -m compileall -q edgeproxy
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "edgeproxy needs Python 3.11: set PYTHON=")'

@@ -90,7 +90,7 @@ class Reporter:
     def _frontends(self, scoped: ScopedService, setting: Setting) -> Sequence[Frontend]:
         if self._frontends_of:
             return self._frontends_of(scoped.service.key)
-        return frontends_for(scoped, setting) if self._context.config.proxy.enabled else ()
+        return frontends_for(scoped, setting)
 
     def _summary(
         self, scoped: ScopedService, judged: list[EndpointVerdict], setting: Setting
@@ -101,8 +101,6 @@ class Reporter:
     def _left_alone(self, scoped: ScopedService, setting: Setting) -> str | None:
         if not scoped.service.cluster_ips:
             return None  # It is only a name, which no proxy would program.
-        if not self._context.config.proxy.enabled:
-            return "the agent runs with --no-proxy"
         if self._frontends_of and self._frontends_of(scoped.service.key):
             return None  # Only the agent knows its gateways, which it serves under --manage scoped too.
         return why_left_alone(scoped, setting)

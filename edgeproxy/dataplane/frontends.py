@@ -18,6 +18,7 @@ class Setting(Struct, frozen=True):
     """All that frontends depend on, besides the Service itself."""
 
     vantage: Vantage
+    enabled: bool = True
     in_group: bool = False
     own_addresses: tuple[str, ...] = ()
     pod_cidrs: tuple[str, ...] = ()
@@ -34,6 +35,7 @@ def setting_of(context: Context) -> Setting:
     dns = config.dns
     return Setting(
         Vantage(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
+        enabled=config.proxy.enabled,
         in_group=bool(context.view.here.group),
         own_addresses=node.addresses if node else (),
         pod_cidrs=config.proxy.cluster_cidrs or (node.pod_cidrs if node else ()),
@@ -49,6 +51,8 @@ def setting_of(context: Context) -> Setting:
 def why_left_alone(scoped: ScopedService, setting: Setting) -> str | None:
     """None if the Service is ours to program."""
     service = scoped.service
+    if not setting.enabled:
+        return "the agent runs with --no-proxy"
     if not service.cluster_ips or service.type == "ExternalName":
         return "it has no ClusterIP"
     if names.PROXY_NAME in service.labels:

@@ -138,7 +138,7 @@ class Dataplane:
         # kube-dns may leave the Services' rules only once its address is here, which takes knowing the links.
         takes_over = len(planner.setting.dns_addresses) > len(config.dns.addresses)
         has_state = self._context.view.complete and self._knows_hops and (self._host.known or not takes_over)
-        while has_state and config.proxy.enabled and planner.dirty:
+        while has_state and planner.dirty:
             planner.plan(_PLAN_BATCH)
             if planner.dirty:
                 await asyncio.sleep(0)
@@ -193,7 +193,7 @@ class Dataplane:
             return False
         self._in_use.add(family)
         wrote = False
-        if has_state and self._context.config.proxy.enabled:
+        if has_state:
             wrote = writer.write_frontends(
                 [cidr for cidr in self._planner.setting.pod_cidrs if family_of(cidr) == family]
             )

@@ -52,6 +52,13 @@ def test_changing_back_end_and_cleanup_leave_only_what_was_there(world):
     assert node.run("edgeproxy", "cleanup", "--state-dir", node.state_dir) == "nothing to remove\n"
 
 
+def test_no_proxy_gives_up_the_services_of_an_earlier_run(world):
+    service = world.service("remote1")
+    world.start("nftables").stop()
+    world.start("nftables", "--no-proxy")
+    service.reaches(world.pod, "silent")
+
+
 def test_auto_falls_back_and_says_why(world):
     service = world.service("remote1")
     agent = world.start("auto")
