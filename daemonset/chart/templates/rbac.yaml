@@ -22,6 +22,10 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   {{- if ne .Values.platform "kubernetes" }}
+  # To read again a slice that MetaServer has damaged in a list.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get]
   # For an edge platform that serves no slices.
   - apiGroups: [""]
     resources: [endpoints]
