@@ -8,7 +8,7 @@ from edgeproxy.lab.netns import Netns
 DNS_ADDRESS = "169.254.96.16"
 
 _RCODES = {0: "NOERROR", 2: "SERVFAIL", 3: "NXDOMAIN", 5: "REFUSED"}
-_A_RECORD_BYTES = 16  # With its name as a pointer.
+_A_RECORD_BYTES = 14  # After its name.
 
 
 def lookup(pod: Netns, service: str, tcp: bool = False, timeout: float = 5) -> str:
@@ -26,6 +26,7 @@ def lookup(pod: Netns, service: str, tcp: bool = False, timeout: float = 5) -> s
         return type(error).__name__
     if not reply:
         return "closed"
-    ends = (len(query) + _A_RECORD_BYTES * (index + 1) for index in range(int.from_bytes(reply[6:8])))
+    size = _A_RECORD_BYTES + (len(name) if reply.startswith(name, len(query)) else 2)  # Or a pointer.
+    ends = (len(query) + size * (index + 1) for index in range(int.from_bytes(reply[6:8])))
     addresses = sorted(socket.inet_ntoa(reply[end - 4 : end]) for end in ends)
     return " ".join(addresses) or _RCODES.get(reply[3] & 15, "error")

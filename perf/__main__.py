@@ -1,0 +1,97 @@
+"""`make perf`: measures edgeproxy beside kube-proxy and CoreDNS, and writes docs/performance.md."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from edgeproxy.lab import sandbox
+from perf import endurance, hub, queries, report, scale, services, traffic, uplink
+from perf.bench import Bench, Results
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "build/perf.json"
+PARTS = (
+    "nftables",
+    "iptables",
+    "dns",
+    "uplink",
+    "idle",
+    "relist",
+    "churn",
+    "scoping",
+    "unrouted",
+    "scale",
+    "hub",
+)
+
+
+def _nftables(bench):
+    services.start_and_change(bench, "nftables")
+    traffic.new_connections(bench)
+    if bench.size == report.sizes(bench.quick).large:
+        traffic.throughput(bench)
+
+
+def measure(results, quick, parts):
+    sizes = report.sizes(quick)
+    stages = {
+        sizes.small: {"nftables": _nftables, "idle": endurance.idle, "unrouted": traffic.unrouted_throughput},
+        sizes.medium: {
+            "nftables": _nftables,
+            "iptables": lambda bench: services.start_and_change(bench, "iptables"),
+            "dns": queries.rates_and_latency,
+            "uplink": uplink.measure,
+        },
+        sizes.large: {
+            "nftables": _nftables,
+            "scoping": services.scoping,
+            "idle": endurance.idle,
+            "churn": endurance.churn,
+            "relist": queries.during_a_relist,
+        },
+    }
+    bench = Bench(results, quick)
+    try:
+        traffic.create_services(bench)
+        for size, steps in stages.items():
+            for name in (name for name in steps if name in parts):
+                if bench.size < size:
+                    bench.grow(size)
+                results.say(f"{name}, at {size} Services")
+                steps[name](bench)
+    finally:
+        bench.close()
+    if "scale" in parts:
+        scale.measure(results, quick, (sizes.large, sizes.huge))
+    if "hub" in parts:
+        results.say(f"hub, with {sizes.groups} groups")
+        for _ in range(bench.rounds):
+            results.add(hub.converge_seconds(sizes.groups), "hub")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m perf", description=__doc__)
+    parser.add_argument(
+        "--quick", action="store_true", help="small sizes and one round; writes build/performance.md"
+    )
+    parser.add_argument(
+        "--only", nargs="*", choices=PARTS, help="measure these again, and keep the last run's others"
+    )
+    options = parser.parse_args()
+    if not sandbox.inside():
+        sandbox.reenter([sys.executable, "-m", "perf", *sys.argv[1:]])
+    samples = SAMPLES.with_stem("perf-quick") if options.quick else SAMPLES
+    samples.parent.mkdir(exist_ok=True)
+    earlier = json.loads(samples.read_text()) if options.only is not None and samples.exists() else {}
+    results = Results()
+    try:
+        if options.only != []:
+            measure(results, options.quick, options.only or PARTS)
+    finally:
+        samples.write_text(json.dumps(earlier | dict(results), indent=1))
+    page = report.write(earlier | dict(results), options.quick, ROOT / ("build" if options.quick else "docs"))
+    results.say(f"Wrote {page}")
+
+
+main()

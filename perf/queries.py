@@ -1,0 +1,119 @@
+"""DNS, under dnsperf from a pod."""
+
+import random
+import re
+import signal
+
+from edgeproxy.lab import objects
+from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
+from edgeproxy.lab.waiting import wait_for
+from perf import usage, workload
+from perf.bench import OURS, PEER, SIDES
+
+_SEARCH = ("default.svc.cluster.local", "svc.cluster.local", "cluster.local")
+_LATENCY = re.compile(r"^> \w+ \S+ \w+ ([\d.]+)$", re.MULTILINE)
+_CUT = """table ip cut {
+    chain output { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }
+}"""
+_LOOKUPS = 600
+_NEW_NAMES = 400_000
+
+
+def _write(bench, label, names):
+    path = bench.lab.folder / f"{label}.queries"
+    path.write_text("".join(f"{name} {kind}\n" for name in names for kind in ("A", "AAAA")))
+    return path
+
+
+def _as_a_pod_asks(bench):
+    """Equal parts of `svc`, `svc.namespace` and outside names, each walking the search list."""
+    chance, names = random.Random(1), []
+    for _ in range(_LOOKUPS // 3):
+        near, far = (f"svc-{chance.randrange(bench.size)}" for _ in range(2))
+        outside = f"host-{chance.randrange(200)}.example.com"
+        names += [f"{near}.{_SEARCH[0]}", *(f"{far}.default.{each}" for each in _SEARCH[:2])]
+        names += [*(f"{outside}.{each}" for each in _SEARCH), outside]
+    return _write(bench, "mixed", names)
+
+
+def _never_seen(bench):
+    prefix = random.randbytes(3).hex()
+    return _write(
+        bench, "new", (f"{prefix}{number}.example.com.{_SEARCH[number % 3]}" for number in range(_NEW_NAMES))
+    )
+
+
+def _dnsperf(queries, *flags):
+    return ("dnsperf", "-s", DNS_ADDRESS, "-d", queries, "-t", "2", *flags)
+
+
+def _per_cpu_second(bench, side, server, queries, *flags):
+    before = usage.cpu_seconds(server)
+    output = bench.clients[side].run(*_dnsperf(queries, "-l", "2", *flags))
+    if "SERVFAIL" in output or "REFUSED" in output:
+        raise RuntimeError(f"{side} failed some queries:\n{output}")
+    return int(re.search(r"Queries completed: +(\d+)", output)[1]) / (usage.cpu_seconds(server) - before)
+
+
+def rates_and_latency(bench):
+    add, mixed = bench.results.add, _as_a_pod_asks(bench)
+    outside = _write(bench, "outside", (f"host-{number}.example.com" for number in range(200)))
+    agent = bench.running_agent()
+    bench.wipe(PEER)
+    bench.hold_dns_address()
+    echo_program = bench.compile("echo")
+    for _ in range(bench.rounds):
+        echo = bench.nodes[PEER].start("echo", echo_program, DNS_ADDRESS)
+        wait_for(lambda: lookup(bench.clients[PEER], "any", timeout=0.1) == "NOERROR", "the echo")
+        add(_per_cpu_second(bench, PEER, echo, mixed), "dns-mixed", "echo")
+        echo.kill()
+        servers = {OURS: agent, PEER: bench.start_coredns()}
+        for side in SIDES:
+            for warming in (mixed, outside):
+                bench.clients[side].run(*_dnsperf(warming, "-n", "1", "-q", "10"))
+        for side, server in servers.items():
+            add(_per_cpu_second(bench, side, server, mixed), "dns-mixed", side)
+        for side, server in servers.items():
+            add(_per_cpu_second(bench, side, server, outside), "dns-outside", side)
+        for side in SIDES:
+            output = bench.clients[side].run(*_dnsperf(mixed, "-l", "3", "-Q", "2000", "-v"))
+            seconds = sorted(map(float, _LATENCY.findall(output)))
+            add(seconds[len(seconds) * 99 // 100], "dns-p99", side)
+        new = _never_seen(bench)
+        for side, server in servers.items():
+            add(_per_cpu_second(bench, side, server, new, "-n", "1"), "dns-new", side)
+        servers[PEER].kill()
+    agent.kill()
+
+
+def during_a_relist(bench):
+    """A restarted API server has forgotten the agent's version, so the agent must list everything again."""
+    api, node, mixed = bench.api, bench.nodes[OURS], _as_a_pod_asks(bench)
+    agent = bench.running_agent()
+    for _ in range(bench.rounds):
+        bench.clients[OURS].run(*_dnsperf(mixed, "-n", "1", "-q", "10"))
+        node.nft(_CUT)
+        api.apply(objects.service("witness", "10.96.9.9"), workload.endpoint_slice(0, "fresh"))
+        api.apiserver.kill()
+        api.start_apiserver()
+        bench.settle()
+        asking = bench.clients[OURS].start("dnsperf", *_dnsperf(mixed, "-l", "300", "-Q", "1000", "-v"))
+        node.nft("delete table ip cut")
+        bench.until_served(OURS, 0, "fresh")
+        wait_for(lambda: lookup(bench.clients[OURS], "witness") == "10.96.9.9", "the Services' list", 60, 0.2)
+        node.nft("add chain ip edgeproxy tampering")  # The agent answers with a rewrite, which removes it.
+        wait_for(
+            lambda: node.attempt("nft", "--check", "flush chain ip edgeproxy tampering").returncode,
+            "a rewrite",
+            60,
+            0.5,
+        )
+        asking.popen.send_signal(signal.SIGINT)
+        asking.popen.wait()
+        lost = "[Timeout]" in asking.output() or "\n> T " in asking.output()
+        bench.results.add(
+            2.0 if lost else max(map(float, _LATENCY.findall(asking.output()))), "dns-relist", OURS
+        )
+        api.delete(objects.service("witness"))
+        bench.time_a_change(OURS, 0, "usual")
+    agent.kill()

@@ -1,0 +1,271 @@
+"""Turns samples into the page of figures."""
+
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from statistics import median
+from string import Template
+from typing import NamedTuple
+
+from perf.bench import OURS, PEER
+
+_UNITS = {"s": 1, "ms": 1000, "µs": 1e6, "k/s": 1e-3}
+
+
+class Sizes(NamedTuple):
+    small: int
+    medium: int
+    large: int
+    huge: int
+    groups: int
+
+
+def sizes(quick):
+    return Sizes(100, 300, 600, 3000, 50) if quick else Sizes(100, 1000, 5000, 50_000, 500)
+
+
+def _number(value):
+    return f"{value:,.0f}" if abs(value) >= 99.5 else f"{value:.3g}"
+
+
+class _Table:
+    def __init__(self, samples):
+        self._samples = samples
+        self.rows = [
+            "| What | edgeproxy | Compared with | Ratio | Target | Met |",
+            "|---|---|---|---|---|---|",
+        ]
+
+    def _cell(self, name, unit):
+        values = [value * _UNITS.get(unit, 1) for value in self._samples[name]]
+        spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
+        return f"{_number(median(values))} {unit}{spread}"
+
+    def compare(self, what, unit, ours, other, label, *, times=None, at_most=None, faster=False):
+        """The ratio is ours over theirs; or, for `faster`, theirs over ours."""
+        if ours in self._samples and other in self._samples:
+            ratio = (median(self._samples[ours]) / median(self._samples[other])) ** (-1 if faster else 1)
+            target = f"at least {times:g}" if times else f"at most {at_most:g}" if at_most else ""
+            met = ratio >= times if times else ratio <= at_most if at_most else None
+            shown = f"{_number(ratio)}{' times faster' if faster else ''}"
+            self._add(what, self._cell(ours, unit), f"{label}: {self._cell(other, unit)}", shown, target, met)
+
+    def peer(self, what, unit, name, label, **target):
+        self.compare(what, unit, f"{name}/{OURS}", f"{name}/{PEER}", label, **target)
+
+    def alone(self, what, unit, name, under=None, over=None):
+        """Every sample must meet the target."""
+        if name in self._samples:
+            values = [value * _UNITS.get(unit, 1) for value in self._samples[name]]
+            target = f"under {under:g} {unit}" if under else f"over {over:g} {unit}"
+            self._add(
+                what,
+                self._cell(name, unit),
+                "",
+                "",
+                target,
+                max(values) < under if under else min(values) > over,
+            )
+
+    def _add(self, what, ours, other, ratio, target, met):
+        verdict = {True: "yes", False: "**no**", None: ""}[met]
+        self.rows.append(f"| {what} | {ours} | {other} | {ratio} | {target} | {verdict} |")
+
+    def __str__(self):
+        return "\n".join(self.rows)
+
+
+def _dns(table, size):
+    table.peer("Queries per CPU second, as a pod asks", "k/s", "dns-mixed", "CoreDNS", times=3)
+    table.compare("The same", "k/s", f"dns-mixed/{OURS}", "dns-mixed/echo", "UDP echo in C", times=0.85)
+    table.peer("Names never seen before", "k/s", "dns-new", "CoreDNS", times=2)
+    table.peer("Cached outside names", "k/s", "dns-outside", "CoreDNS", times=2)
+    table.peer("p99 at 2,000 queries a second", "µs", "dns-p99", "CoreDNS", at_most=1)
+    table.alone(
+        f"Slowest answer in a relist and rewrite of {size.large:,} Services", "ms", f"dns-relist/{OURS}", 50
+    )
+
+
+def _rules(table, size):
+    small, medium, large = size[:3]
+    nftables, iptables = "kube-proxy nftables", "kube-proxy iptables"
+    table.peer(
+        f"API write to first packet, {large:,} Services",
+        "ms",
+        f"change/nftables/{large}",
+        nftables,
+        times=100,
+        faster=True,
+    )
+    table.compare(
+        "The same",
+        "ms",
+        *(f"change/nftables/{each}/{OURS}" for each in (large, small)),
+        f"itself at {small}",
+        at_most=2,
+    )
+    table.peer(
+        f"Start to all working, {large:,} Services",
+        "s",
+        f"start/nftables/{large}",
+        nftables,
+        times=10,
+        faster=True,
+    )
+    table.peer(
+        f"Start to all working, {small} Services",
+        "s",
+        f"start/nftables/{small}",
+        nftables,
+        times=1,
+        faster=True,
+    )
+    table.peer(
+        f"On iptables: write to first packet, {medium:,} Services",
+        "ms",
+        f"change/iptables/{medium}",
+        iptables,
+        times=3,
+        faster=True,
+    )
+    table.peer(
+        f"On iptables: start, {medium:,} Services",
+        "s",
+        f"start/iptables/{medium}",
+        iptables,
+        times=3,
+        faster=True,
+    )
+    table.alone("Churn: endpoint changes sent", "a second", f"churn-rate/{OURS}", over=195)
+    table.alone("Churn: write to first packet meanwhile", "ms", f"churn-delay/{OURS}", 1000)
+    table.compare(
+        "Start, with a tenth of the endpoints in scope",
+        "s",
+        f"scoped-start/{large}/{OURS}",
+        f"start/nftables/{large}/{OURS}",
+        "all in scope",
+        faster=True,
+    )
+    table.compare(
+        f"Start, {size.huge:,} Services",
+        "s",
+        *(f"scale-start/{each}/{OURS}" for each in (size.huge, large)),
+        f"itself at {large:,}",
+        at_most=size.huge / large,
+    )
+    table.alone(f"The hub converges {size.groups} groups and applications", "s", "hub", 60)
+
+
+def _packets(table, size):
+    for each in (size.small, size.large):
+        table.peer(
+            f"New connections, {each:,} Services",
+            "k/s",
+            f"connections/{each}",
+            "kube-proxy nftables",
+            times=0.95,
+        )
+    table.compare(
+        "The same",
+        "k/s",
+        *(f"connections/{each}/{OURS}" for each in (size.large, size.small)),
+        f"itself at {size.small}",
+        times=0.95,
+    )
+    table.compare(
+        "Throughput through a Service",
+        "Gbit/s",
+        "throughput/service",
+        "throughput/direct",
+        "pod to pod",
+        times=0.95,
+    )
+    table.compare(
+        "With `--pod-network unrouted`",
+        "Gbit/s",
+        "throughput/unrouted",
+        "throughput/routed",
+        "routed",
+        times=0.7,
+    )
+
+
+def _resources(table, size):
+    both, large = "kube-proxy and CoreDNS", size.large
+    table.peer(f"Peak memory, {size.small} Services", "MiB", f"memory/{size.small}", both, at_most=0.65)
+    table.peer(f"Peak memory, {large:,} Services", "MiB", f"memory/{large}", both, at_most=0.25)
+    table.compare(
+        "With a tenth of the endpoints in scope",
+        "MiB",
+        f"scoped-memory/{large}/{OURS}",
+        f"memory/{large}/{OURS}",
+        "all in scope",
+    )
+    table.compare(
+        f"Peak memory, {size.huge:,} Services",
+        "MiB",
+        *(f"scale-memory/{each}/{OURS}" for each in (size.huge, large)),
+        f"itself at {large:,}",
+        at_most=size.huge / large,
+    )
+    table.alone("Churn: growth over its second half", "MiB", f"churn-growth/{OURS}", 2)
+    for each in (size.small, large):
+        table.alone(f"Idle, {each:,} Services", "% of a core", f"idle/{each}/{OURS}", 0.5)
+    table.peer("Uplink bytes at start", "KiB", "uplink-start", both, at_most=1)
+    table.peer("Uplink bytes a minute, with no change", "KiB", "uplink-minute", both, at_most=1)
+    table.peer("Uplink bytes for each change of a slice", "KiB", "uplink-change", both, at_most=1)
+
+
+def _plot(samples, size, path):
+    from matplotlib.figure import Figure
+
+    panels = {
+        "start/nftables": "Start (s)",
+        "change/nftables": "Write to first packet (s)",
+        "memory": "Peak memory (MiB)",
+    }
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for side, label in ((OURS, "edgeproxy"), (PEER, "kube-proxy" + " and CoreDNS" * (name == "memory"))):
+            found = {each: samples[key] for each in size[:3] if (key := f"{name}/{each}/{side}") in samples}
+            axes.plot(list(found), [median(each) for each in found.values()], "o-", label=label)
+            axes.fill_between(
+                list(found), *([end(each) for each in found.values()] for end in (min, max)), alpha=0.2
+            )
+        axes.set(title=title, xlabel="Services", xscale="log", yscale="log")
+        axes.set_xticks(size[:3], [f"{each:,}" for each in size[:3]])
+        axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def _versions():
+    def version(*command):
+        return re.search(r"\d+\.\d+\.\d+", subprocess.run(command, capture_output=True, text=True).stdout)[0]
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return ", ".join(
+        (
+            f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}",
+            f"Linux {platform.release().partition('-')[0]}",
+            f"Python {platform.python_version()}",
+            f"nft {version('nft', '--version')}",
+            f"iptables {version('iptables', '--version')}",
+            f"Kubernetes and kube-proxy {version('kube-proxy', '--version')}",
+            f"and CoreDNS {version('coredns', '-version')}",
+        )
+    )
+
+
+def write(samples, quick, folder):
+    size, tables = sizes(quick), {}
+    for name, fill in (("dns", _dns), ("rules", _rules), ("packets", _packets), ("resources", _resources)):
+        tables[name] = _Table(samples)
+        fill(tables[name], size)
+    if f"memory/{size.small}/{OURS}" in samples:
+        _plot(samples, size, folder / "performance.png")
+    template = Template(Path(__file__).with_name("page.md").read_text())
+    page = folder / "performance.md"
+    page.write_text(template.substitute(tables, versions=_versions()))
+    return page
