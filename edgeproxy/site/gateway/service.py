@@ -21,6 +21,7 @@ from edgeproxy.site.members import Roster
 from edgeproxy.site.status import GatewayStatus
 
 _LOOK_SECONDS = 4  # Between looks at the LAN, at least. A large group looks less often.
+_ELECTION_SECONDS = 2  # After news, there may be a new holder by then.
 _FIRST_LOOK_TIMES = 3  # As in RFC 5227.
 _RETRY_SECONDS = 0.25
 
@@ -173,6 +174,7 @@ class Gateways:
         self._warned = set(warnings)
 
     async def _keep_looking(self) -> None:
+        news = True
         while True:
             self._watch.keep_only(self._links.values())
             failure = None
@@ -186,7 +188,7 @@ class Gateways:
             self._context.problems.set("GatewayFailed", "gateway addresses", failure)
             # The jitter also parts two groups that were given one address, and gave way to each other.
             pause = max(_LOOK_SECONDS, len(self._roster.peers) / 4) * random.uniform(1, 2)
-            await self._look_now.wait(pause if self._links else None)
+            news = await self._look_now.wait((_ELECTION_SECONDS if news else pause) if self._links else None)
 
     async def _keep_holding(self) -> None:
         while True:

@@ -19,6 +19,7 @@ _FRA_GOTO, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK, _FRA_PROTOCOL = 
 # linux/rtnetlink.h, linux/if_addr.h and linux/neighbour.h
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_TABLE = 1, 4, 5, 15
 _UNICAST, _SCOPE_LINK, _ONLINK = 1, 253, 4
+_CLONED = 0x200  # The copy of a route in which the kernel notes a path's MTU.
 IFA_ADDRESS, IFA_LOCAL, IFA_CACHEINFO, _NO_DAD = 1, 2, 6, 2
 _NDA_DST, _NDA_LLADDR, _NDA_VNI = 1, 2, 7
 _PERMANENT, _SELF = 0x80, 2
@@ -119,7 +120,7 @@ def read(kind: int, body: bytes) -> Entry:
 def is_ours(kind: int, body: bytes, links: set[int]) -> bool:
     """Links, addresses, neighbours and traffic control all name their link in the same place."""
     if kind == ROUTE:
-        return body[5] == OWNER
+        return body[5] == OWNER and not _ROUTE_HEADER.unpack_from(body)[-1] & _CLONED
     if kind == RULE:
         return netlink.unpack(body[_ROUTE_HEADER.size :]).get(_FRA_PROTOCOL) == bytes((OWNER,))
     if kind == NEIGHBOUR and not _NEIGHBOUR_HEADER.unpack_from(body)[2] & _PERMANENT:

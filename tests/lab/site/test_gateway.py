@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -115,10 +116,15 @@ def test_another_member_answers_when_the_preferred_holder_dies(park):
     for address in (park.address, six):
         wait_equal(lambda: holders(park.nodes, address), [a])  # noqa: B023
         reaches(park.till, address, park.pods[2])
+    # It is leased, so that a holder whose agent dies does not keep it beside the next one.
+    assert "valid_lft forever" not in a.run("ip", "-o", "address", "show", "to", park.address)
     with unplugged(a):
         for address in (park.address, six):
             reaches(park.till, address, park.pods[2], seconds=15)  # Before its neighbour cache would expire.
-        one_holder([b, c], park.address)
+        holder = one_holder([b, c], park.address)
+        assert re.search(
+            rf"{park.address} +\w+ +{holder.name} ", b.run("edgeproxy", "status", "--state-dir", b.state_dir)
+        )
     wait_equal(lambda: holders(park.nodes, park.address), [a])
     park.wait_until_acquainted()
 
@@ -133,6 +139,7 @@ def test_the_address_outlasts_a_handover_and_keepaliveds_death(park):
         successor.start()
         while successor.is_alive():
             assert ask(park.till, park.address, 80, timeout=5).server.startswith("pod-")
+            successor.join(0.02)
         old.kill()  # With its keepalived, and sooner than a kubelet would.
         # The successor renews the address only once its own keepalived has won.
         own = watchers[park.nodes.index(holder)]

@@ -41,10 +41,9 @@ def all_reach(shop, address, *servers, **options):
         reaches(client, address, *servers, **options)
 
 
-def wait_for_probes(node, ticks):
-    """Each tick sends at least one echo and a half, on average, to the three peers."""
-    goal = site_of(node).probes_sent + 2 * ticks
-    wait_for(lambda: site_of(node).probes_sent >= goal, "more probes", every=0.2)
+def wait_until_probed(pod):
+    """By both agents, in both families. The kernel counts each withdrawn SYN as a failed attempt."""
+    wait_for(lambda: int(pod.run("nstat", "-asz", "TcpAttemptFails").split()[2]) >= 4, "probes", every=0.1)
 
 
 def test_a_dead_node_leaves_packets_and_dns_and_comes_back(shop):
@@ -81,7 +80,7 @@ def test_dead_endpoints_go_and_the_application_sees_no_probe(shop):
     service = shop.service(healthy, crashed, hung)
     unprobed = shop.service(healthy, crashed, annotations={names.PROBE: "false"})
     all_reach(shop, service.ip4, healthy, crashed, hung)
-    wait_for_probes(shop.a, 3)
+    wait_until_probed(hung)
     shop.lab.servers.stop(crashed.server)
     drop_input(hung)
     all_reach(shop, service.ip4, healthy)
@@ -91,9 +90,9 @@ def test_dead_endpoints_go_and_the_application_sees_no_probe(shop):
     hung.nft("delete table inet firewall")
     all_reach(shop, service.ip4, healthy, crashed, hung)
 
-    assert int(watched.run("nstat", "-asz", "TcpInSegs").split()[2]) >= 8
+    wait_until_probed(watched)
     assert not watched.server.seen
-    assert len(shop.a.run("conntrack", "-L", "-d", watched.ip4).splitlines()) <= 1
+    assert len(shop.a.run("conntrack", "-L", "-d", watched.ip4).splitlines()) == 1
 
 
 def test_silence_is_not_death_but_a_failed_neighbour_lookup_is(shop):
@@ -128,7 +127,7 @@ def test_a_successor_starts_from_its_predecessors_verdicts(shop):
     healthy, hung = shop.b.pod("well"), shop.b.pod("frozen")
     service = shop.service(healthy, hung)
     reaches(shop.clients[0], service.ip4, healthy, hung)
-    wait_for_probes(shop.a, 3)
+    wait_until_probed(hung)
     drop_input(hung)
     reaches(shop.clients[0], service.ip4, healthy)
     old = shop.agents[shop.a]

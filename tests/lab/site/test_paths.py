@@ -216,6 +216,7 @@ def test_hops_outlast_a_handover_and_a_change_of_address(unrouted):
         successor.start()
         while successor.is_alive():
             assert ask(pod_a, service.ip4, 80, timeout=5).server == "pod-b"
+            successor.join(0.02)
         old.kill()
         assert connection.ask(5).server == "pod-b"
 
