@@ -25,7 +25,7 @@ from edgeproxy.runtime.tasks import run_together
 from edgeproxy.site.service import Site
 from edgeproxy.sources.feed import Feed
 
-_CACHE_FIRST_SECONDS = 5  # How long the source waits for the cache's state to reach the kernel.
+_RULES_FIRST_SECONDS = 5  # The longest that other work waits for the first rules to reach the kernel.
 _PROBATION_SECONDS = 15  # How long a successor has to become ready, before it gives the lead back.
 
 log = logging.getLogger(__name__)
@@ -67,13 +67,18 @@ class Agent:
     async def _lead(self) -> None:
         jobs = {
             "dataplane": self.dataplane.run(),
-            "cache": self.feed.keep_cache(),
+            "cache": self._keep_cache(),
             "site": self.site.run(),
             "admin": self.admin.run(),
         }
         if self.dns:
             jobs["dns"] = self.dns.run()
         await run_together(jobs)
+
+    async def _keep_cache(self) -> None:
+        # Its first write would take the interpreter from the first rules, which matter more.
+        await self.dataplane.until_programmed(_RULES_FIRST_SECONDS)
+        await self.feed.keep_cache()
 
     def _prepared(self) -> bool:
         return self.context.view.settled and self.host.known
@@ -85,7 +90,7 @@ class Agent:
     async def _follow_source(self) -> None:
         if self.feed.load_cache():
             # The site needs its rules back more than it needs news.
-            await _until(lambda: self.ready() or not self.handover.leading, _CACHE_FIRST_SECONDS)
+            await _until(lambda: self.ready() or not self.handover.leading, _RULES_FIRST_SECONDS)
         await self.feed.run()
 
     async def _see_start_up_through(self) -> None:
@@ -105,7 +110,7 @@ class Agent:
 async def _until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while True:
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.02)
         if (met := condition()) or time.monotonic() > deadline:
             return met
 

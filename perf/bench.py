@@ -83,6 +83,9 @@ class Bench:
             self.farms[name].ip(f"route add local {cidr} dev lo")
             self.holder.ip(f"route add {cidr} via {self.farms[name].ip4}")
         self.api.apply(*(objects.node(node, "shop") for node in self.nodes.values()))
+        self.api.apply(
+            objects.service("kube-dns", "10.96.0.10", namespace="kube-system", ports=objects.ports(53))
+        )
         self.group_holders(len(workload.HOLDERS))
         (self.lab.folder / "upstream").write_text(_UPSTREAM)
         self.api.netns.start("upstream", "coredns", "-conf", self.lab.folder / "upstream")

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.host import links
 from edgeproxy.host.facts import HostFacts
 from edgeproxy.runtime.tasks import in_thread
 
@@ -16,15 +17,9 @@ async def add(wanted: Collection[str], facts: HostFacts) -> None:
     """An address that another link has is added all the same: that link may be EdgeMesh's, and go."""
     link = facts.link(DNS_LINK)
     if set(wanted) - set(held_addresses(facts)) or (wanted and link and not link.up):
-        await in_thread(_change, wanted, ())
+        await in_thread(links.hold_addresses, DNS_LINK, wanted, ())
 
 
 async def remove_others(wanted: Collection[str], facts: HostFacts) -> None:
     if others := set(held_addresses(facts)) - set(wanted):
-        await in_thread(_change, (), others)
-
-
-def _change(added: Collection[str], removed: Collection[str]) -> None:
-    from edgeproxy.host import links  # Keeps pyroute2's import off the way to the first rules.
-
-    links.hold_addresses(DNS_LINK, added, removed)
+        await in_thread(links.hold_addresses, DNS_LINK, (), others)

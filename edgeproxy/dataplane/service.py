@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends, dns_link
@@ -40,7 +41,7 @@ class Dataplane:
     def __init__(self, context: Context, host: HostMonitor) -> None:
         self.stats = Stats()
         self.backend_name = ""
-        self.programmed = False  # Whether the kernel has had the cluster's state since `run` began.
+        self._programmed = asyncio.Event()
         self._context, self._host = context, host
         self._wakeup = Wakeup()
         self._planner = Planner(context, self._wakeup)
@@ -53,6 +54,16 @@ class Dataplane:
         self._skipped: set[Key] = set()
         self._knows_hops = False  # Writing before that would cut off, for a moment, what the hops reach.
         host.observers.append(self._wakeup)
+
+    @property
+    def programmed(self) -> bool:
+        """Whether the kernel has had the cluster's state since `run` began."""
+        return self._programmed.is_set()
+
+    async def until_programmed(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._programmed.wait()
 
     @property
     def healthy(self) -> bool:
@@ -110,7 +121,8 @@ class Dataplane:
                 }
             )
         finally:
-            self.programmed, self._knows_hops, self._waiting_since = False, False, None
+            self._programmed.clear()
+            self._knows_hops, self._waiting_since = False, None
 
     async def _keep_rules(self) -> None:
         while True:
@@ -133,11 +145,10 @@ class Dataplane:
                 self.stats.last_sync = time.time()
 
     async def _sync(self) -> bool:
-        began, planner, config = time.monotonic(), self._planner, self._context.config
+        began, planner = time.monotonic(), self._planner
         planner.follow_setting()
         # kube-dns may leave the Services' rules only once its address is here, which takes knowing the links.
-        takes_over = len(planner.setting.dns_addresses) > len(config.dns.addresses)
-        has_state = self._context.view.complete and self._knows_hops and (self._host.known or not takes_over)
+        has_state = self._context.view.complete and self._knows_hops and self._host.known
         while has_state and planner.dirty:
             planner.plan(_PLAN_BATCH)
             if planner.dirty:
@@ -240,7 +251,7 @@ class Dataplane:
             log.warning("cannot remove the rules of another back end: %s", error)
         if self._context.config.proxy.enabled:
             sysctls.tune_conntrack()
-        self.programmed = True
+        self._programmed.set()
         log.info("programmed %d frontends", self.frontend_count)
 
     def _report_skipped(self) -> None:

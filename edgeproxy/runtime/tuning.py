@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import resource
 import sys
 
 _M_ARENA_MAX = -8  # malloc.h
@@ -13,6 +14,9 @@ def tune_process() -> None:
     sys.setswitchinterval(0.001)
     # Few of our objects form cycles, and the default collects after every 700 allocations.
     gc.set_threshold(20_000, 20, 100)
+    # DNS at its limits holds more than the 1,024 descriptors that a process often starts with.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     if hasattr(_libc, "mallopt"):  # glibc only. With an arena for each thread, freed memory is not shared.
         _libc.mallopt(_M_ARENA_MAX, 1)
 

@@ -11,7 +11,7 @@ from edgeproxy.dataplane.iptables.chains import PREFIX
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.iptables.host_rules import HOST_PREFIX
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
-from edgeproxy.dataplane.nftables import netlink
+from edgeproxy.dataplane.nftables import requests
 
 _NAT_HOOKS = [
     Hook("PREROUTING", tree.SERVICES),
@@ -83,7 +83,7 @@ class IptablesBackend:
         """iptables has no change events, so this compares, and skips as much of that as it can."""
         try:
             saved = self._tools.save() if self._tools.legacy else ""
-            seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else netlink.generation()
+            seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else requests.generation()
             if seen == self._last_seen:
                 return False
             tables = tools.parse(saved or self._tools.save())

@@ -8,7 +8,7 @@ from contextlib import suppress
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
-from edgeproxy.dataplane.nftables import elements, host_rules, layout, netlink, tickets
+from edgeproxy.dataplane.nftables import elements, host_rules, layout, requests, tickets
 from edgeproxy.dataplane.nftables.elements import Generation
 from edgeproxy.dataplane.nftables.events import ForeignChanges
 from edgeproxy.dataplane.nftables.layout import Layout
@@ -76,11 +76,11 @@ class NftablesBackend:
         self._watch(host_rules.TABLE)
         table = f"{self._live.layout.ip} {host_rules.TABLE}"
         script, kept = host_rules.script(self._family, rules)
-        stale = [name for name in netlink.chain_names(self._domain, host_rules.TABLE) if name not in kept]
+        stale = [name for name in requests.chain_names(self._domain, host_rules.TABLE) if name not in kept]
         try:
             self._nft.change(table, script + "".join(f"delete chain {table} {name}\n" for name in stale))
         except BackendError:  # Someone may have put another kind of chain under one of our names.
-            netlink.delete_table(self._domain, host_rules.TABLE)
+            requests.delete_table(self._domain, host_rules.TABLE)
             self._nft.change(table, script)
 
     def try_out(self, frontends: Collection[Frontend]) -> None:
@@ -130,8 +130,8 @@ class NftablesBackend:
     def _objects(self) -> tuple[list[str], list[str]]:
         """The chains, and the sets and maps, other than those that outlast generations."""
         chains, sets = (
-            netlink.chain_names(self._domain, layout.TABLE),
-            netlink.set_names(self._domain, layout.TABLE),
+            requests.chain_names(self._domain, layout.TABLE),
+            requests.set_names(self._domain, layout.TABLE),
         )
         lasting = (layout.AFFINITY_SET, ANCHOR_SET)
         return [name for name in chains if name not in layout.HOOKS], [
@@ -163,7 +163,7 @@ class NftablesBackend:
             self._change(fresh.hooks())
         except BackendError:  # Someone may have put another kind of chain under one of our names.
             misfits = [
-                name for name in netlink.chain_names(self._domain, layout.TABLE) if name in layout.HOOKS
+                name for name in requests.chain_names(self._domain, layout.TABLE) if name in layout.HOOKS
             ]
             self._change(fresh.delete(misfits, []) + fresh.hooks())
 
@@ -184,10 +184,10 @@ def open_backends() -> dict[Family, Backend]:
 def remove_tables(family: Family) -> list[str]:
     """It needs no libnftables, so an agent that has lost the library can still move to another back end."""
     try:
-        netlink.generation()
+        requests.generation()
     except BackendError:
         return []  # This kernel has no nftables.
-    removed = (table for table in _TABLES if netlink.delete_table(_domain(family), table))
+    removed = (table for table in _TABLES if requests.delete_table(_domain(family), table))
     return [f"nftables table {layout.nft_family(family)} {table}" for table in removed]
 
 

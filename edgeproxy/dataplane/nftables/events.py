@@ -1,6 +1,6 @@
 """Hears of changes that others make to nftables.
 
-This reads netlink itself: a socket filter keeps our own changes, which may be a hundred thousand
+A socket filter keeps our own changes, which may be a hundred thousand
 messages, from ever leaving the kernel.
 """
 
@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from edgeproxy.dataplane.backend import BackendError
-from edgeproxy.dataplane.nftables import netlink
+from edgeproxy.dataplane.nftables.requests import CHAIN_NAME, NETLINK_NETFILTER, TABLE_NAME, name_in
+from edgeproxy.host import netlink
 
 _NFNLGRP_NFTABLES = 7
 _SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
@@ -45,7 +46,7 @@ class ForeignChanges:
         while self._socket:
             try:
                 for event in _events(self._socket):
-                    self._intact.discard((event.domain, event.text(netlink.TABLE_NAME)))
+                    self._intact.discard((event.body[0], name_in(event.body, TABLE_NAME)))
                 return
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
@@ -54,14 +55,14 @@ class ForeignChanges:
 
 
 def _subscribe(touch: Callable[[str], object]) -> socket.socket:
-    events = netlink.open_socket()
+    events = netlink.open_socket(NETLINK_NETFILTER)
     events.setblocking(False)
     with suppress(PermissionError):  # In a user namespace.
         events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
     events.bind((0, 1 << _NFNLGRP_NFTABLES - 1))
     marker = f"marker-{events.getsockname()[0]}"
     touch(marker)
-    for port in {event.port for event in _events(events) if event.text(netlink.CHAIN_NAME) == marker}:
+    for port in {event.port for event in _events(events) if name_in(event.body, CHAIN_NAME) == marker}:
         _ignore(events, port)
     return events
 

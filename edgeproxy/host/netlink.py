@@ -1,0 +1,113 @@
+"""Just enough of netlink(7) and rtnetlink(7).
+
+Importing pyroute2 takes a quarter of the agent's whole start, and it reads a tunnel's entries nine times
+more slowly: 0.8 s in a cluster of a thousand nodes. So only conntrack uses it, after the first rules.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+# Each is the number of RTM_NEW..., which RTM_DEL... and RTM_GET... follow.
+LINK, ADDRESS, ROUTE, NEIGHBOUR, RULE, QDISC, FILTER, NETCONF = 16, 20, 24, 28, 32, 36, 44, 80
+
+REPLACE, CREATE = 0x100, 0x400
+_REQUEST, ACK, DUMP = 1, 4, 0x300
+_ERROR, _DONE = 2, 3
+_HEADER = struct.Struct("IHHII")
+_ATTRIBUTE = struct.Struct("HH")
+_RECEIVE_BYTES = 1 << 16  # The kernel sends at most 32 KiB at a time.
+
+
+def u32(value: int) -> bytes:
+    return struct.pack("I", value)
+
+
+def text(value: str) -> bytes:
+    return value.encode() + b"\0"
+
+
+def pack(attributes: Mapping[int, bytes] | Iterable[tuple[int, bytes]]) -> bytes:
+    pairs = attributes.items() if isinstance(attributes, Mapping) else attributes
+    return b"".join(
+        _ATTRIBUTE.pack(4 + len(value), kind) + value + bytes(-len(value) % 4) for kind, value in pairs
+    )
+
+
+def unpack(data: bytes) -> dict[int, bytes]:
+    attributes, at = {}, 0
+    while at + 4 <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, at)
+        attributes[kind & 0x3FFF] = data[at + 4 : at + length]
+        at += max(4, length + 3 & ~3)
+    return attributes
+
+
+def read_text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="replace")
+
+
+class Message(NamedTuple):
+    kind: int
+    body: bytes
+    port: int  # The socket whose request caused it.
+
+
+def request(kind: int, flags: int, body: bytes) -> bytes:
+    return _HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body
+
+
+def receive(sock: socket.socket) -> Iterator[Message]:
+    """The messages of one datagram."""
+    data, at = sock.recv(_RECEIVE_BYTES), 0
+    while at + _HEADER.size <= len(data):
+        length, kind, _, _, port = _HEADER.unpack_from(data, at)
+        yield Message(kind, data[at + _HEADER.size : at + length], port)
+        at += max(_HEADER.size, length + 3 & ~3)
+
+
+def open_socket(protocol: int = socket.NETLINK_ROUTE) -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+
+class Netlink:
+    """Every call blocks, and raises OSError for what the kernel refuses."""
+
+    def __init__(self, protocol: int = socket.NETLINK_ROUTE) -> None:
+        self._socket = open_socket(protocol)
+
+    def __enter__(self) -> "Netlink":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    def new(self, kind: int, body: bytes, flags: int = CREATE | REPLACE) -> None:
+        self._call(kind, ACK | flags, body)
+
+    def delete(self, kind: int, body: bytes) -> None:
+        self._call(kind + 1, ACK, body)
+
+    def get(self, kind: int, body: bytes) -> bytes:
+        return self._call(kind + 2, ACK, body)[0]
+
+    def dump(self, kind: int, body: bytes) -> list[bytes]:
+        return self._call(kind + 2, DUMP, body)
+
+    def _call(self, kind: int, flags: int, body: bytes) -> list[bytes]:
+        return self.exchange(request(kind, flags, body))
+
+    def exchange(self, requests: bytes) -> list[bytes]:
+        """The bodies of the replies, up to the first acknowledgement or the end of a dump."""
+        self._socket.send(requests)
+        replies: list[bytes] = []
+        while True:
+            for kind, reply, _ in receive(self._socket):
+                if kind not in (_ERROR, _DONE):
+                    replies.append(reply)
+                elif code := -struct.unpack_from("i", reply)[0]:
+                    raise OSError(code, os.strerror(code))
+                else:
+                    return replies
