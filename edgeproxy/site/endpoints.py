@@ -11,7 +11,7 @@ from edgeproxy.scope.view import View
 from edgeproxy.site.memory import DeadPort
 from edgeproxy.site.probes import ENDPOINTS, Probe, Rota
 
-MAX_PORTS = 2048  # It bounds memory and conntrack entries. One round of that many takes 20 s.
+MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 143 s.
 MAX_REPRIEVED = 4096  # Endpoints.
 REPRIEVE_SECONDS = 120
 
@@ -51,7 +51,8 @@ class Endpoints:
             self._presumed_dead = {}
 
     def dead_ports(self) -> frozenset[DeadPort]:
-        return frozenset(DeadPort(*port, probe.gone) for port, probe in self.probes.items() if probe.dead)
+        dead = self._presumed_dead | {port: probe.gone for port, probe in self.probes.items() if probe.dead}
+        return frozenset(DeadPort(*port, gone) for port, gone in dead.items())
 
     def presume_dead(self, known: Iterable[DeadPort]) -> None:
         """Tell the view at once. The probes themselves start once this agent leads."""
@@ -140,7 +141,7 @@ class Endpoints:
             if port not in self.probes and len(self.probes) < MAX_PORTS:
                 gone = self._presumed_dead.get(port)
                 self.probes[port] = Probe(*port, answered=bool(gone), dead=gone is not None)
-                self.rota.hurry(self.probes[port])
+                self.rota.add(self.probes[port])
             if port in self.probes:
                 wanted.add(self.probes[port])
             else:

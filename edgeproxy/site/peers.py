@@ -65,7 +65,7 @@ class Peers:
         for name, member in roster.peers.items():
             if name not in self.by_name:
                 self.by_name[name] = peer = Peer(member)
-                self.rota.hurry(peer.direct)
+                self.rota.add(peer.direct)
                 if (past := known.get(name)) and past.address == member.address:
                     peer.direct.answered, peer.direct.dead = past.answered, past.dead or bool(past.relay)
                     peer.dead = past.dead
@@ -146,7 +146,7 @@ class Peers:
         peer.relay, peer.detour = relay, None
         if relay:
             peer.detour = Probe(peer.member.name, peer.member.tunnel_address(4), eager=True)
-            self.rota.hurry(peer.detour)
+            self.rota.add(peer.detour)
 
     def _retire(self, probe: Probe) -> None:
         self.rota.remove(probe)

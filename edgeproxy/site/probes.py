@@ -4,9 +4,8 @@ Time is counted in ticks, not read from a clock. A probe is sent in one tick and
 agent that was stalled finds its answers waiting and takes nobody for dead.
 """
 
-from collections import OrderedDict
 from enum import Enum
-from itertools import islice, takewhile
+from itertools import islice
 
 from msgspec import Struct
 
@@ -18,7 +17,6 @@ STABLE_TICKS = 120  # Alive for so long, it no longer counts as flapping.
 # Silent probes that outweigh a refusal, from something that has never answered. It takes many, because
 # kernels limit the rate of the ICMP errors that report failed neighbour lookups.
 FORGET = 30
-_EASY_LOAD = 5  # Probes in a tick that cost next to nothing.
 
 
 class Outcome(Enum):
@@ -29,15 +27,13 @@ class Outcome(Enum):
 
 
 class Pace(Struct, frozen=True):
-    # Ticks between probes, while the verdict is not about to change. It grows with their number.
-    shortest: int
-    longest: int
+    every: int  # Ticks between rounds. A batch costs half as much CPU as the same probes spread out.
+    batch: int  # Probes in one round, at most. The dead, and those about to change, have as many again.
     fall: int  # Silent probes in a row that mean death.
-    budget: int  # Probes in one tick, at most.
 
 
-NODES = Pace(shortest=2, longest=2, fall=3, budget=100)  # Dead within 2.5 s, in a group of up to 200.
-ENDPOINTS = Pace(shortest=6, longest=14, fall=4, budget=50)  # Dead within 9 s, among up to 700 ports.
+NODES = Pace(every=2, batch=200, fall=3)  # Dead within 2.5 s, in a group of up to 200.
+ENDPOINTS = Pace(every=7, batch=50, fall=4)  # Dead within 9 s, among up to 100 ports.
 
 
 class Probe(Struct, eq=False, gc=False):
@@ -89,32 +85,39 @@ class Probe(Struct, eq=False, gc=False):
 
 
 class Rota:
-    """Whose turn it is. With more probes than the budget allows, each is simply sent less often."""
+    """Whose turn it is. With more probes than a round holds, each is simply sent less often."""
 
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
-        self._due: OrderedDict[Probe, int] = OrderedDict()  # In the order of their turns.
-        self.awaited: dict[Probe, int] = {}  # Sent in that tick, and not judged yet.
+        self.awaited: dict[Probe, None] = {}  # Sent, and not judged yet.
+        # Three queues. A probe is in just one of them, or awaited.
+        self._urgent: dict[Probe, None] = {}
+        self._dead: dict[Probe, None] = {}
+        self._rest: dict[Probe, None] = {}
 
     def __len__(self) -> int:
-        return len(self._due) + len(self.awaited)
+        return len(self.awaited) + len(self._urgent) + len(self._dead) + len(self._rest)
+
+    def add(self, probe: Probe) -> None:
+        """It is sent at once, unless there are so many that this would be a flood."""
+        few = len(self) < 2 * self.pace.batch
+        (self._urgent if few or probe.dead or probe.eager else self._rest)[probe] = None
 
     def hurry(self, probe: Probe) -> None:
-        """Put it first in line, whether it is new or not."""
         if probe not in self.awaited:
-            self._due[probe] = 0
-            self._due.move_to_end(probe, last=False)
+            self.remove(probe)
+            self._urgent[probe] = None
 
     def remove(self, probe: Probe) -> None:
-        self._due.pop(probe, None)
-        self.awaited.pop(probe, None)
+        for queue in (self.awaited, self._urgent, self._dead, self._rest):
+            queue.pop(probe, None)
 
     def take(self, now: int) -> list[Probe]:
-        waiting = takewhile(lambda item: item[1] <= now, self._due.items())
-        taken = [probe for probe, _ in islice(waiting, self.pace.budget)]
-        for probe in taken:
-            del self._due[probe]
-            self.awaited[probe] = now
+        taken: list[Probe] = []
+        for queue in (self._urgent,) if now % self.pace.every else (self._urgent, self._dead, self._rest):
+            for probe in list(islice(queue, self.pace.batch)):
+                self.awaited[probe] = queue.pop(probe)
+                taken.append(probe)
         return taken
 
     def judge(self, outcomes: dict[Probe, Outcome | None], now: int) -> list[Probe]:
@@ -122,18 +125,18 @@ class Rota:
 
         An awaited probe with no entry met silence. An entry of None says that it tells nothing.
         """
-        interval = min(max(self.pace.shortest, len(self) // _EASY_LOAD), self.pace.longest)
+        late = [each for each in outcomes if each in self._rest or each in self._dead or each in self._urgent]
         awaited, self.awaited = self.awaited, {}
-        late = [probe for probe in outcomes if probe in self._due]
         changed = []
+        for probe in late:
+            self.remove(probe)
         for probe in (*awaited, *late):
             before = probe.dead, probe.answered, probe.gone
             if outcome := outcomes.get(probe, Outcome.SILENCE):
                 probe.record(outcome, self.pace.fall, now)
             if before != (probe.dead, probe.answered, probe.gone):
                 changed.append(probe)
-            if probe.urgent and outcome:
-                self.hurry(probe)
-            elif probe in awaited:
-                self._due[probe] = awaited[probe] + interval
+            (self._urgent if probe.urgent and outcome else self._dead if probe.dead else self._rest)[
+                probe
+            ] = None
         return changed

@@ -37,6 +37,7 @@ class Site:
         reconnected_at: Callable[[], float | None],
     ) -> None:
         self._context, self._host, self._reconnected_at = context, host, reconnected_at
+        self._dataplane = dataplane
         self._roster = Roster()
         self._nodes_changed = True
         self._leading = False
@@ -154,7 +155,7 @@ class Site:
         health, endpoints = self._health, self._health.endpoints
         while True:
             self._in_reprieve()
-            while endpoints.dirty:
+            while endpoints.dirty and self._dataplane.programmed:  # The first rules must not wait for this.
                 endpoints.follow(_FOLLOW_BATCH)
                 await asyncio.sleep(0)
                 self._report_left_out()

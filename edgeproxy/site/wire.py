@@ -5,6 +5,7 @@ Nothing here wakes the event loop: answers wait in the kernel until the next tic
 
 import errno
 import random
+import select
 import socket
 import struct
 from collections.abc import Collection
@@ -36,6 +37,8 @@ class Wire:
         self._outcomes: dict[Probe, Outcome | None] = {}
         self._hops: dict[Probe, int] = {}  # Of this tick's SYNs.
         self._raw: dict[tuple[Family, str], socket.socket] = {}
+        self._readable = select.poll()
+        self._marked_for: dict[Family, int] = {}  # The hop whose mark the TCP socket has.
         self._guards: dict[tuple[Family, int], tuple[socket.socket, int]] = {}
 
     def send(self, probe: Probe, hop: int = 0) -> None:
@@ -76,9 +79,10 @@ class Wire:
         """What has come in since the last call. None stands for a probe that could not be sent."""
         outcomes, self._outcomes = self._outcomes, {}
         hops, self._hops = self._hops, {}
+        readable = dict(self._readable.poll(0))
         for (family, kind), sock in self._raw.items():
             read = packets.read_segment if kind == "tcp" else packets.read_icmp
-            for packet, sender in filters.drain(sock):
+            for packet, sender in filters.drain(sock) if sock.fileno() in readable else ():
                 answer = read(family, packet, sender, self._tag)
                 probe = self._probes.get(answer.number) if answer else None
                 if not answer or not probe or probe.address != answer.address:
@@ -94,6 +98,7 @@ class Wire:
         for sock in (*self._raw.values(), *(guard for guard, _ in self._guards.values())):
             sock.close()
         self._raw, self._guards, self._hops, self._outcomes = {}, {}, {}, {}
+        self._readable, self._marked_for = select.poll(), {}
 
     def keep_guards(self, hops: Collection[int]) -> None:
         """Give up the source ports of all other hops."""
@@ -111,7 +116,9 @@ class Wire:
         family = family_of(probe.address)
         sock, source = self._socket(family, "tcp"), (probe.source, self._source_port(family, hop))
         segment = packets.segment(source, (probe.address, probe.port), self._tag, probe.number, flag)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, hop and HOP_FLAG | hop)
+        if self._marked_for.get(family, 0) != hop:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, hop and HOP_FLAG | hop)
+            self._marked_for[family] = hop
         sock.sendmsg([segment], source_option(probe.source), 0, (probe.address, 0))
 
     def _source_port(self, family: Family, hop: int) -> int:
@@ -140,7 +147,9 @@ class Wire:
                 packets.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol
             )
             filters.accept_only(sock, words, after_ipv4_header=family == 4)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                sock.setsockopt(socket.SOL_SOCKET, buffer, _BUFFER_BYTES)
+            self._readable.register(sock, select.POLLIN)
             self._raw[family, kind] = sock
         return self._raw[family, kind]
 

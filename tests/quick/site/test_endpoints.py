@@ -49,6 +49,7 @@ class World:
         while self.endpoints.dirty:
             self.endpoints.follow(100)
         if outcome:
+            self.endpoints.rota.take(0)
             self.endpoints.publish(
                 self.endpoints.rota.judge(dict.fromkeys(self.endpoints.probes.values(), outcome), 0)
             )

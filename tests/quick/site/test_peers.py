@@ -99,4 +99,4 @@ def test_traffic_stays_bounded_when_half_of_200_nodes_die():
     group.down = set(group.names[100:])
     group.run(30)
     assert sum(peer.dead for peer in group.peers["n0"].by_name.values()) == 100
-    assert group.most_sent <= NODES.budget + MAX_SEARCHES * (WITNESSES + 1)
+    assert group.most_sent <= NODES.batch + MAX_SEARCHES * (WITNESSES + 1)
