@@ -19,6 +19,7 @@ from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.histogram import Histogram
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+from edgeproxy.scope.policy import API_SERVER
 
 UNHEALTHY_AFTER_SECONDS = 60  # As kube-proxy: how long a change may wait for the kernel.
 _RETRY_SECONDS = 1
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Stats:
     def __init__(self) -> None:
-        self.syncs = 0  # Rounds that wrote to the kernel.
+        self.syncs = 0  # Writes of one family's frontends.
         self.failures = 0
         self.drift_repairs = 0
         self.last_sync = 0.0  # Unix time at which the kernel was last known to be right.
@@ -157,40 +158,46 @@ class Dataplane:
         checks, rules = dict(planner.checks), self._host_rules()
         # An address comes before the rules that lead to it, and goes after them.
         has_addresses = await self._hold_dns_addresses(rules, remove_others=False)
-        failed: set[Family] = set()
-        wrote = False
-        for family, changes in planner.take_changes().items():
-            try:
-                if changes or self._needs_attention(family, rules):
-                    wrote |= await in_thread(self._write, family, changes, rules, has_state)
-                self._context.problems.clear("RulesFailed", f"IPv{family} rules")
-            except BackendError as error:
-                failed.add(family)
-                self.stats.failures += 1
-                self._context.problems.report(
-                    "RulesFailed", f"IPv{family} rules", f"{self.backend_name}: {error}"
-                )
-            self._sweeper.check(self._writers[family].unswept)
-            self._writers[family].unswept = set()
+        syncs = self.stats.syncs
+        written = {
+            family: await self._sync_family(family, changes, rules, has_state)
+            for family, changes in planner.take_changes().items()
+        }
+        if self.stats.syncs > syncs:
+            self.stats.sync_seconds.observe(time.monotonic() - began)
         self._report_skipped()
         has_addresses = has_addresses and await self._hold_dns_addresses(rules, remove_others=True)
-        if wrote:
-            self.stats.syncs += 1
-            self.stats.sync_seconds.observe(time.monotonic() - began)
-        # A host without IPv6 is still of use, so only a failure of every family in use counts against it.
-        if not failed or self._in_use - failed:
+        # A host that lacks the second family of a dual-stack cluster is still of use.
+        if written[self._primary_family()]:
             self._waiting_since = None
             if has_state:
                 self.stats.last_sync = time.time()
                 for trigger in triggers:
                     self.stats.programming_seconds.observe(max(0.0, self.stats.last_sync - trigger))
                 self._health_checks.publish(checks)
-                if not self.programmed and rules is not None:
+                if not self.programmed:
                     await self._finish_first_sync()
-        return not failed and has_addresses
+        return all(written.values()) and has_addresses
 
-    def _needs_attention(self, family: Family, rules: HostRules | None) -> bool:
-        return family in self._in_use or (rules is not None and _uses(rules, family))
+    def _primary_family(self) -> Family:
+        api_server = self._context.store.services.get(API_SERVER)
+        return family_of(api_server.cluster_ips[0]) if api_server and api_server.cluster_ips else 4
+
+    async def _sync_family(
+        self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
+    ) -> bool:
+        failure, writer = None, self._writers[family]
+        if changes or family in self._in_use or (rules and _uses(rules, family)):
+            try:
+                wrote = await in_thread(self._write, family, changes, rules, has_state)
+                self.stats.syncs += wrote
+            except BackendError as error:
+                self.stats.failures += 1
+                failure = f"{self.backend_name}: {error}"
+        self._context.problems.set("RulesFailed", f"IPv{family} rules", failure)
+        self._sweeper.check(writer.unswept)
+        writer.unswept = set()
+        return failure is None
 
     def _write(
         self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
