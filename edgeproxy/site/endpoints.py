@@ -72,10 +72,8 @@ class Endpoints:
     def nodes_changed(self, nodes: set[str]) -> None:
         """Their fate or their path has changed, so what is known of their endpoints is out of date."""
         for probe in self.probes.values():
-            if probe.node in nodes:
-                probe.source = ""
-                if probe.dead:
-                    self.rota.hurry(probe)
+            if probe.dead and probe.node in nodes:
+                self.rota.hurry(probe)
         self.dirty.update(self._reprieved)
 
     def reprieve(self, changed: EndpointSlice) -> None:

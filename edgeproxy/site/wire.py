@@ -35,7 +35,7 @@ class Wire:
         self._probes: dict[int, Probe] = {}
         self._last_number = 0
         self._outcomes: dict[Probe, Outcome | None] = {}
-        self._hops: dict[Probe, int] = {}  # Of this tick's SYNs.
+        self._asked: set[Probe] = set()  # This tick's SYNs.
         self._raw: dict[tuple[Family, str], socket.socket] = {}
         self._readable = select.poll()
         self._marked_for: dict[Family, int] = {}  # The hop whose mark the TCP socket has.
@@ -55,10 +55,11 @@ class Wire:
             return
         try:
             if probe.port:
-                if not (probe.source and probe.answering):
+                if not (probe.source and probe.answering and hop == probe.hop):
                     probe.source = _source_towards(probe.address, hop)
-                self._hops[probe] = hop
-                self._send_segment(probe, hop, packets.SYN)
+                probe.hop = hop
+                self._asked.add(probe)
+                self._send_segment(probe, packets.SYN)
             else:
                 echo = packets.echo(family, self._tag, probe.number)
                 self._socket(family, "echo").sendto(echo, (probe.address, 0))
@@ -78,26 +79,28 @@ class Wire:
     def collect(self) -> dict[Probe, Outcome | None]:
         """What has come in since the last call. None stands for a probe that could not be sent."""
         outcomes, self._outcomes = self._outcomes, {}
-        hops, self._hops = self._hops, {}
+        asked, self._asked = self._asked, set()
         readable = dict(self._readable.poll(0))
-        for (family, kind), sock in self._raw.items():
+        for (family, kind), sock in list(self._raw.items()):
             read = packets.read_segment if kind == "tcp" else packets.read_icmp
             for packet, sender in filters.drain(sock) if sock.fileno() in readable else ():
                 answer = read(family, packet, sender, self._tag)
                 probe = self._probes.get(answer.number) if answer else None
                 if not answer or not probe or probe.address != answer.address:
                     continue
+                if answer.outcome is Outcome.ANSWER and probe.port:
+                    with suppress(OSError):
+                        self._send_segment(probe, packets.RST)
+                    if probe not in asked:
+                        continue  # It repeats an old answer, as a host does that can no longer hear.
                 if outcomes.get(probe) is not Outcome.ANSWER:
                     outcomes[probe] = answer.outcome
-                if answer.outcome is Outcome.ANSWER and probe in hops:
-                    with suppress(OSError):
-                        self._send_segment(probe, hops[probe], packets.RST)
         return outcomes
 
     def close(self) -> None:
         for sock in (*self._raw.values(), *(guard for guard, _ in self._guards.values())):
             sock.close()
-        self._raw, self._guards, self._hops, self._outcomes = {}, {}, {}, {}
+        self._raw, self._guards, self._asked, self._outcomes = {}, {}, set(), {}
         self._readable, self._marked_for = select.poll(), {}
 
     def keep_guards(self, hops: Collection[int]) -> None:
@@ -112,8 +115,8 @@ class Wire:
                 probe.number = self._last_number
                 return
 
-    def _send_segment(self, probe: Probe, hop: int, flag: int) -> None:
-        family = family_of(probe.address)
+    def _send_segment(self, probe: Probe, flag: int) -> None:
+        family, hop = family_of(probe.address), probe.hop
         sock, source = self._socket(family, "tcp"), (probe.source, self._source_port(family, hop))
         segment = packets.segment(source, (probe.address, probe.port), self._tag, probe.number, flag)
         if self._marked_for.get(family, 0) != hop:
