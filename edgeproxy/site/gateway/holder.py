@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from edgeproxy.host.facts import Link
+from edgeproxy.host.links import FOR_EVER
 from edgeproxy.runtime.context import Context
 from edgeproxy.site.gateway.election import SAFE_WORD, Election
 from edgeproxy.site.gateway.keepalived import Keepalived
@@ -51,7 +52,7 @@ class Holder:
         self._renewals = {address: each for address, each in self._renewals.items() if address in self.held}
         for address in won:
             if self._keepalived is None or self._keepalived.has_won(address):
-                self._renew(address, links[address], LEASE_SECONDS if contested else addresses.FOR_EVER, now)
+                self._renew(address, links[address], LEASE_SECONDS if contested else FOR_EVER, now)
         times = [due for due, _, _ in self._renewals.values()]
         if election:
             times += [self._started_at + _RESTART_SECONDS, self._started_at + _BENEFIT_SECONDS]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from edgeproxy.cluster.records import Key, Node, Record, Service
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.host.facts import Link
+from edgeproxy.host.links import read_default_routes
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
@@ -116,7 +117,7 @@ class Gateways:
 
     def _reserved(self) -> dict[str, str]:
         """The router is known even while it is off, as it may be for minutes after a power cut."""
-        reserved = dict.fromkeys(addresses.default_routers(), "this node's default router")
+        reserved = {route.router: "this node's default router" for route in read_default_routes()}
         reserved |= dict.fromkeys(addresses.hosts_own(), "this node's own address")
         for link in self._host.facts.links:
             for network in (ipaddress.ip_network(each, strict=False) for each in link.prefixes):

@@ -3,16 +3,13 @@
 They are leased, so that a node whose agent has died lets go of an address that another has taken over.
 """
 
-import socket
 import struct
-from collections.abc import Iterator
 from contextlib import suppress
 
-from edgeproxy.site.kernel import entries, netlink
-from edgeproxy.site.kernel.netlink import ADDRESS, ROUTE, Netlink
-from edgeproxy.site.packets import unpacked
-
-FOR_EVER = 0xFFFFFFFF
+from edgeproxy.host import netlink
+from edgeproxy.host.links import read_addresses
+from edgeproxy.host.netlink import ADDRESS, Netlink
+from edgeproxy.site.kernel import entries
 
 _IFA_RT_PRIORITY = 9
 # The metric of an address that has no route: harmless, and it tells ours from all others.
@@ -22,12 +19,14 @@ _IFA_FLAGS, _NO_DAD, _NO_PREFIX_ROUTE = 8, 0x02, 0x200
 
 def held() -> dict[str, int]:
     """With the index of each one's link."""
-    return {address: link for address, link, ours in _read() if ours}
+    return {
+        each.address: each.link for each in read_addresses() if each.attributes.get(_IFA_RT_PRIORITY) == _OURS
+    }
 
 
 def hosts_own() -> set[str]:
     """Every other address of this host."""
-    return {address for address, _, ours in _read() if not ours}
+    return {each.address for each in read_addresses() if each.attributes.get(_IFA_RT_PRIORITY) != _OURS}
 
 
 def hold(address: str, link: int, seconds: int) -> None:
@@ -42,24 +41,3 @@ def hold(address: str, link: int, seconds: int) -> None:
 def release(address: str, link: int) -> None:
     with Netlink() as kernel, suppress(OSError):  # Its lease ran out just now.
         kernel.delete(ADDRESS, entries.address(link, address).body())
-
-
-def default_routers() -> set[str]:
-    with Netlink() as kernel:
-        routes = kernel.dump(ROUTE, bytes(12))
-    defaults = (body for body in routes if body[0] in (socket.AF_INET, socket.AF_INET6) and not body[1])
-    return {unpacked(via) for body in defaults if (via := netlink.unpack(body[12:]).get(entries.RTA_GATEWAY))}
-
-
-def _read() -> Iterator[tuple[str, int, bool]]:
-    with Netlink() as kernel:
-        bodies = kernel.dump(ADDRESS, bytes(8))
-    for body in bodies:
-        attributes = netlink.unpack(body[8:])
-        address = attributes.get(entries.IFA_LOCAL) or attributes.get(entries.IFA_ADDRESS)
-        if address and body[0] in (socket.AF_INET, socket.AF_INET6):
-            yield (
-                unpacked(address),
-                struct.unpack_from("I", body, 4)[0],
-                attributes.get(_IFA_RT_PRIORITY) == _OURS,
-            )

@@ -5,8 +5,8 @@ import struct
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family, family_of
-from edgeproxy.site.kernel import netlink
-from edgeproxy.site.kernel.netlink import ADDRESS, NEIGHBOUR, ROUTE, RULE, u32
+from edgeproxy.host import netlink
+from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, ROUTE, RULE, u32
 from edgeproxy.site.packets import packed, socket_family
 
 OWNER = 93  # The `protocol` of our routes and rules. It is unassigned in linux/rtnetlink.h.

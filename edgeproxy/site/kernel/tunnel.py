@@ -7,12 +7,14 @@ from contextlib import suppress
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.model import HOP_LINK
+from edgeproxy.host import netlink
+from edgeproxy.host.links import delete_link
+from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, ROUTE, RULE, Netlink
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread
-from edgeproxy.site.kernel import entries, netlink, vxlan
+from edgeproxy.site.kernel import entries, vxlan
 from edgeproxy.site.kernel.entries import Entry
 from edgeproxy.site.kernel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
-from edgeproxy.site.kernel.netlink import ADDRESS, NEIGHBOUR, NETCONF, ROUTE, RULE, Netlink
 
 # RTNLGRP_...: links, neighbours, traffic control, then addresses, routes and rules, and IPv4's settings.
 _EVENT_GROUPS = sum(1 << group - 1 for group in (1, 3, 4, 5, 7, 8, 9, 11, 19, 24))
@@ -78,7 +80,7 @@ class Tunnel:
         concerned = False
         while True:
             try:
-                concerned |= any(self._concerns(*each) for each in netlink.receive(events))
+                concerned |= any(self._concerns(each.kind, each.body) for each in netlink.receive(events))
             except BlockingIOError:
                 return concerned
             except OSError:
@@ -96,7 +98,7 @@ def apply(layout: Layout | None) -> list[str]:
     """Write the difference, and return the names of the links removed. None removes everything."""
     with Netlink() as kernel:
         kept = [] if layout is None else [HOP_LINK, RELAY_LINK] if layout.can_relay else [HOP_LINK]
-        removed = [name for name in (RELAY_LINK, HOP_LINK) if name not in kept and vxlan.remove(kernel, name)]
+        removed = [name for name in (RELAY_LINK, HOP_LINK) if name not in kept and delete_link(name)]
         hop = relay = 0
         goal: dict[Entry, None] = {}
         if layout:

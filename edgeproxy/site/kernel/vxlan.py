@@ -8,8 +8,9 @@ from pathlib import Path
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.model import HOP_PORT
+from edgeproxy.host.links import delete_link
+from edgeproxy.host.netlink import CREATE, FILTER, LINK, QDISC, Netlink, pack, text, u32, unpack
 from edgeproxy.site.kernel.layout import Layout
-from edgeproxy.site.kernel.netlink import CREATE, FILTER, LINK, QDISC, Netlink, pack, text, u32, unpack
 from edgeproxy.site.packets import packed
 
 # linux/if_link.h
@@ -37,12 +38,6 @@ def index_of(name: str) -> int:
         return 0
 
 
-def remove(kernel: Netlink, name: str) -> bool:
-    if index := index_of(name):
-        kernel.delete(LINK, _LINK_HEADER.pack(index, 0, 0))
-    return bool(index)
-
-
 def keep(kernel: Netlink, name: str, vni: int, mac: bytes, layout: Layout) -> int:
     """Make the link, or mend it, and return its index. A link that is right is not touched."""
     fixed = {_VNI: u32(vni), _LEARNING: b"\0", _PORT: HOP_PORT.to_bytes(2)}
@@ -53,7 +48,7 @@ def keep(kernel: Netlink, name: str, vni: int, mac: bytes, layout: Layout) -> in
         any(settings.get(key) != value for key, value in fixed.items())
         or (_LOCAL if six else _LOCAL6) in settings
     ):
-        remove(kernel, name)
+        delete_link(name)
         made = {_NAME: text(name), _MAC: mac, _MTU: u32(layout.mtu), _INFO: _info(fixed | {local: source})}
         kernel.new(LINK, _LINK_HEADER.pack(0, 0, 0) + pack(made), CREATE)
         with suppress(OSError):  # The host has no IPv6.
