@@ -25,7 +25,7 @@ from edgeproxy.runtime.tasks import run_together
 from edgeproxy.site.service import Site
 from edgeproxy.sources.feed import Feed
 
-_RULES_FIRST_SECONDS = 5  # The longest that other work waits for the first rules to reach the kernel.
+_RULES_FIRST_SECONDS = 5  # How long the source waits for the cache's state to reach the kernel.
 _PROBATION_SECONDS = 15  # How long a successor has to become ready, before it gives the lead back.
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Agent:
         self.dataplane = Dataplane(context, self.host)
         self.dns = DnsServer(context) if config.dns.enabled else None
         self.site = Site(context, self.host, self.dataplane, lambda: self.feed.status().reconnected_at)
-        self.admin = Admin(context, self.host, self.feed, self.dataplane, self.dns, self.site)
+        self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.site)
         self.handover = Handover(context, Candidate(self._lead, self._prepared, self._online))
 
     def ready(self) -> bool:
@@ -76,8 +76,7 @@ class Agent:
         await run_together(jobs)
 
     async def _keep_cache(self) -> None:
-        # Its first write would take the interpreter from the first rules, which matter more.
-        await self.dataplane.until_programmed(_RULES_FIRST_SECONDS)
+        await self.dataplane.after_first_try()
         await self.feed.keep_cache()
 
     def _prepared(self) -> bool:

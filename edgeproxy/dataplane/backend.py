@@ -1,4 +1,4 @@
-"""What a back end must do. One instance serves one IP family, and every call blocks."""
+"""What a back end must do. One instance serves one IP family, and its calls block."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -11,6 +11,11 @@ class BackendError(Exception):
 
 
 class Backend(Protocol):
+    drift_check_seconds: float
+    drift_check_blocks: (
+        bool  # If not, it needs no thread, which would cost an idle agent more than the check.
+    )
+
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
         """Make the kernel hold just these, whatever it holds now, with no gap. Return the old UDP doors."""
 
@@ -31,5 +36,3 @@ class Backend(Protocol):
 
     def remove(self) -> list[str]:
         """Remove all of our rules, and say what was there."""
-
-    drift_check_seconds: float

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends, dns_link
@@ -42,7 +41,8 @@ class Dataplane:
     def __init__(self, context: Context, host: HostMonitor) -> None:
         self.stats = Stats()
         self.backend_name = ""
-        self._programmed = asyncio.Event()
+        self.programmed = False  # Whether the kernel has had the cluster's state since `run` began.
+        self._tried = asyncio.Event()
         self._context, self._host = context, host
         self._wakeup = Wakeup()
         self._planner = Planner(context, self._wakeup)
@@ -56,15 +56,9 @@ class Dataplane:
         self._knows_hops = False  # Writing before that would cut off, for a moment, what the hops reach.
         host.observers.append(self._wakeup)
 
-    @property
-    def programmed(self) -> bool:
-        """Whether the kernel has had the cluster's state since `run` began."""
-        return self._programmed.is_set()
-
-    async def until_programmed(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._programmed.wait()
+    async def after_first_try(self) -> None:
+        """For work that would take the interpreter from the first rules, which matter more."""
+        await self._tried.wait()
 
     @property
     def healthy(self) -> bool:
@@ -122,7 +116,8 @@ class Dataplane:
                 }
             )
         finally:
-            self._programmed.clear()
+            self.programmed = False
+            self._tried.clear()
             self._knows_hops, self._waiting_since = False, None
 
     async def _keep_rules(self) -> None:
@@ -137,7 +132,8 @@ class Dataplane:
             await asyncio.sleep(self._writers[4].backend.drift_check_seconds)
             async with self._kernel:
                 for family in self._in_use:
-                    if await in_thread(self._writers[family].backend.drifted):
+                    backend = self._writers[family].backend
+                    if await in_thread(backend.drifted) if backend.drift_check_blocks else backend.drifted():
                         log.warning("someone else changed our IPv%d rules; restoring them", family)
                         self.stats.drift_repairs += 1
                         self._writers[family].distrust()
@@ -177,6 +173,8 @@ class Dataplane:
                 self._health_checks.publish(checks)
                 if not self.programmed:
                     await self._finish_first_sync()
+        if has_state:
+            self._tried.set()
         return all(written.values()) and has_addresses
 
     def _primary_family(self) -> Family:
@@ -258,7 +256,7 @@ class Dataplane:
             log.warning("cannot remove the rules of another back end: %s", error)
         if self._context.config.proxy.enabled:
             sysctls.tune_conntrack()
-        self._programmed.set()
+        self.programmed = True
         log.info("programmed %d frontends", self.frontend_count)
 
     def _report_skipped(self) -> None:

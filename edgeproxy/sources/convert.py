@@ -66,7 +66,7 @@ def service(source: wire.Service, skipped: list[str]) -> tuple[Service]:
         namespace=intern(meta.namespace or "default"),
         name=meta.name or "",
         uid=meta.uid or "",
-        created=intern(created.strftime("%Y-%m-%dT%H:%M:%SZ")) if created else "",
+        created=intern(created.isoformat()[:19] + "Z") if created else "",
         type=kind,
         cluster_ips=() if headless else _cluster_ips(written),
         headless=headless,

@@ -25,6 +25,7 @@ _TRIAL_PREFIX = f"{PREFIX[:-1]}_"  # As long as PREFIX, since names are at their
 
 class IptablesBackend:
     drift_check_seconds = 5.0
+    drift_check_blocks = True
 
     def __init__(self, family: Family, flavour: str) -> None:
         self._family = family

@@ -21,7 +21,8 @@ _TRIAL_BATCH = 100  # Frontends.
 
 
 class NftablesBackend:
-    drift_check_seconds = 0.5  # A check only reads a socket that is nearly always empty.
+    drift_check_seconds = 0.5
+    drift_check_blocks = False  # It only reads a socket that is nearly always empty.
 
     def __init__(self, family: Family, nft: Nft, foreign: ForeignChanges) -> None:
         self._family = family

@@ -33,8 +33,9 @@ def _dns_rules(ip: str, addresses: list[str], rules: HostRules) -> dict[str, lis
     if not addresses:
         return {}
     ours, transports = f"{{ {', '.join(addresses)} }}", "meta l4proto { tcp, udp }"
-    query = f"{ip} daddr {ours} {transports} th dport {DNS_PORT}"
-    reply = f"{ip} saddr {ours} {transports} th sport {DNS_PORT}"
+    # Every packet meets these rules, so the cheapest test comes first.
+    query = f"th dport {DNS_PORT} {transports} {ip} daddr {ours}"
+    reply = f"th sport {DNS_PORT} {transports} {ip} saddr {ours}"
     exact = ", ".join(f'"{name}"' for name in rules.outside_links if "*" not in name)
     links = [f"{{ {exact} }}"] * bool(exact) + [
         f'"{name}"' for name in rules.outside_links if "*" in name[1:]

@@ -74,7 +74,7 @@ class Listing:
         while not self.pages or self.pages[-1].next_page:
             if len(self.pages) >= limits.LIST_PAGES:
                 raise BadReplyError(f"a list has more than {limits.LIST_PAGES:,} pages")
-            paging = {"limit": str(PAGE_ITEMS)} if self._paged else {}
+            paging = {"limit": str(self._page_items())} if self._paged else {}
             if self.pages:
                 paging["continue"] = self.pages[-1].next_page or ""
             else:
@@ -85,6 +85,10 @@ class Listing:
                 if error.code != 410 or not self.pages:
                     raise
                 self.pages, self._paged = [], False  # The token expired, and so might the next one.
+
+    def _page_items(self) -> int:
+        """Each page costs the server a walk over all that is left, so a long list gets larger ones."""
+        return max(PAGE_ITEMS, len(self.items) // 4)
 
     def _take(self, raw: Raw) -> None:
         item = self.query.resource.decode(raw)
