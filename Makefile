@@ -8,7 +8,7 @@ SECONDS ?= 60
 
 DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
-	openssl prometheus systemd
+	openssl procps prometheus systemd
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 PERF_PACKAGES := dnsperf iperf3
 

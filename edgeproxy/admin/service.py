@@ -30,7 +30,6 @@ from edgeproxy.runtime.tasks import in_thread, run_together
 if TYPE_CHECKING:
     from edgeproxy.dataplane.service import Dataplane
     from edgeproxy.dns.server import DnsServer
-    from edgeproxy.host.monitor import HostMonitor
     from edgeproxy.site.service import Site
     from edgeproxy.sources.feed import Feed
 
@@ -43,7 +42,6 @@ class Admin:
     def __init__(
         self,
         context: Context,
-        host: HostMonitor,
         feed: Feed,
         dataplane: Dataplane,
         dns: DnsServer | None,

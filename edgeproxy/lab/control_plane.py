@@ -7,6 +7,7 @@ import shutil
 import socket
 import ssl
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ API_PORT = 6443
 API_URL = f"https://{CLOUD_ADDRESS}:{API_PORT}"
 SERVICE_CIDRS = ("10.96.0.0/12", "fd96::/108")
 
+_IDLE_SECONDS = 60  # The server closes a connection that has been idle for 90.
 _CLUSTER_SCOPED = {"Node", "Namespace", "NodeGroup", "CustomResourceDefinition", "PriorityClass"}
 _BUILT_IN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
 
@@ -41,6 +43,7 @@ class ControlPlane:
         self.kubeconfig = self.write_kubeconfig("admin", self.token)
         self._apiserver_flags = apiserver_flags
         self._connection: http.client.HTTPSConnection | None = None
+        self._last_used = 0.0
         self.token_file.write_text(self.token)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         self.netns.ip(f"address add {CLOUD_ADDRESS}/32 dev lo")
@@ -123,10 +126,7 @@ class ControlPlane:
         self, method: str, path: str, body: object = None, over: http.client.HTTPSConnection | None = None
     ) -> Any:
         """PATCH is a merge patch."""
-        if over is None and (self._connection is None or self._connection.sock is None):
-            self._connection = self.connect()
-        connection = over or self._connection
-        assert connection is not None
+        connection = over or self._shared_connection()
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": content_type}
         try:
@@ -182,6 +182,14 @@ class ControlPlane:
             self._connection.close()
         self.netns.close()
         shutil.rmtree(self.folder)
+
+    def _shared_connection(self) -> http.client.HTTPSConnection:
+        if self._connection and time.monotonic() - self._last_used > _IDLE_SECONDS:
+            self._connection.close()
+        if self._connection is None or self._connection.sock is None:
+            self._connection = self.connect()
+        self._last_used = time.monotonic()
+        return self._connection
 
     def _ready(self) -> bool:
         if not self.apiserver.running:

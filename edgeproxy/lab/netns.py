@@ -58,7 +58,7 @@ class Netns:
             raise RuntimeError("a lab must run inside edgeproxy.lab.sandbox")
         self.name = name
         self.folder = folder
-        self.id = f"{name}.{folder.name}"  # Its name for `ip netns`, unique among labs.
+        self.id = f"{name}.{folder.name}.{os.getpid()}"  # Its name for `ip netns`, unique among labs.
         self.path = Path("/run/netns", self.id)
         self.processes: list[Process] = []
         self._create()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-MAX_PROBLEMS = 1000  # Past this, further ones are only counted.
+MAX_PROBLEMS = 1000  # Past this, further ones are not kept.
 
 log = logging.getLogger("edgeproxy")
 
@@ -30,7 +30,7 @@ class Problem(Struct, frozen=True):
 class Problems:
     def __init__(self) -> None:
         self.on_new: list[Callable[[Problem], None]] = []
-        self.overflowed = 0
+        self._overflowed = False
         self._current: dict[tuple[str, str], Problem] = {}
 
     def __iter__(self) -> Iterator[Problem]:
@@ -46,7 +46,9 @@ class Problems:
         if self._current.get(key) == problem:
             return
         if key not in self._current and len(self._current) >= MAX_PROBLEMS:
-            self.overflowed += 1
+            if not self._overflowed:
+                log.warning("there are more than %d problems; further ones are not shown", MAX_PROBLEMS)
+            self._overflowed = True
             return
         self._current[key] = problem
         log.warning("%s: %s", subject, message, extra={"reason": reason})

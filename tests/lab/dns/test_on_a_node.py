@@ -56,7 +56,8 @@ class World:
 
     def tracked(self):
         lines = (self.node.run("conntrack", "-L", "-f", family) for family in ("ipv4", "ipv6"))
-        return [line for line in "".join(lines).splitlines() if "port=53 " in line]
+        probe = f"src={self.node.pod_prefixes[0]}1 dst="  # The agent also probes the pod of kube-dns.
+        return [line for line in "".join(lines).splitlines() if "port=53 " in line and probe not in line]
 
 
 @pytest.fixture
@@ -80,8 +81,7 @@ def ask_in_pairs(host, address, pairs):
 @each_backend
 def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_not(world, backend):
     node, pod, outsider = world.node, world.pod, world.site.outsider("laptop")
-    # Not every kernel has legacy ip6tables.
-    addresses = (DNS, KUBE_DNS) if backend == "iptables-legacy" else (DNS, KUBE_DNS, DNS6, KUBE_DNS6)
+    addresses = (DNS, KUBE_DNS, DNS6, KUBE_DNS6)
     world.start("--backend", backend, *(f"--dns-address={each}" for each in addresses[::2]))
     for address in addresses:
         world.wait_for_answer(address, OURS)

@@ -2,7 +2,9 @@
 
 from contextlib import ExitStack
 
-from edgeproxy.lab.lookups import lookup
+import dns.message
+
+from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import SILENT, Flow, ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
@@ -51,6 +53,20 @@ def test_what_changed_while_no_agent_ran_is_put_right(world, backend):
         world.start(backend)
         reused.reaches(world.pod, "remote1")
         wait_equal(lambda: flow.ask(BRIEF).server, SILENT)
+
+
+def test_a_client_that_began_before_the_agent_is_answered(world):
+    """kubeedge/edgemesh#140 and #220"""
+    service, resolv_conf = world.service("remote1"), world.lab.folder / "resolv.conf"
+    resolv_conf.write_text("nameserver 172.30.0.2\n")
+    query = dns.message.make_query(f"{service.name}.default.svc.cluster.local", "A").to_wire()
+    with Flow(world.pod, DNS_ADDRESS, 53, "udp") as early:
+        assert early.ask(BRIEF).server == SILENT
+        world.start("nftables")
+        early.socket.settimeout(PATIENT)
+        early.socket.send(query)
+        assert dns.message.from_wire(early.socket.recv(512)).answer[0][0].address == service.ip
+    assert resolv_conf.read_text() == "nameserver 172.30.0.2\n"
 
 
 def test_rules_stay_while_a_new_agent_waits_for_the_api(api):

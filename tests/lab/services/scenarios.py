@@ -47,6 +47,7 @@ SCENARIOS = {
     "terminating as a last resort": Scenario(
         "local1:gone remote1:draining remote2:unready", {}, [f"pod outsider > {EVERY}: remote1"]
     ),
+    # With the first row and the next two, all four pairs of policies: kubernetes/kubernetes#105470.
     "internal policy": Scenario(
         "local1 remote1",
         ITP,
@@ -67,6 +68,7 @@ SCENARIOS = {
         ITP | ETP,
         ["pod > cluster: local1", f"outsider > {EXTERNAL}: local1", f"pod node > {EXTERNAL}: local1 remote1"],
     ),
+    # kubernetes/kubernetes#131765
     "local policies, remote endpoints": Scenario(
         "remote1",
         ITP | ETP,
@@ -86,6 +88,7 @@ SCENARIOS = {
     "hints do not bind a local policy": Scenario(
         "local1@zone=z2 remote1@zone=z1", ITP, ["pod > cluster: local1"]
     ),
+    # kubernetes/kubernetes#122296
     "source ranges shut out": Scenario(
         "remote1",
         {"source_ranges": ["10.244.1.0/24", "10.244.1.128/25", "fd44:1::/64"]},

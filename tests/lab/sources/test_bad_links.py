@@ -1,5 +1,6 @@
 """The feed recovers by itself, and never clears state. The API server is real; the faults are a relay's."""
 
+import itertools
 import shutil
 import ssl
 import time
@@ -212,6 +213,31 @@ def test_a_bad_reply_is_refused_and_the_last_state_stays(api, relay, feed, verb,
 
     before = feed.tables()
     relay.cut(rule)
+    feed.wait_problem("BadReply", cause)
+    assert feed.tables() == before
+    relay.mend()
+    change(api)
+    wait_changed(feed)
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"), [("LIST_PAGES", "more than 5 pages"), ("LIST_ITEMS", "more than 5 objects")]
+)
+def test_a_list_that_never_ends_is_refused(api, relay, feed, monkeypatch, limit, cause):
+    numbers = itertools.count()
+
+    def endless_pages(request):
+        if request.plural != "services":
+            request.forward()
+        elif request.is_watch:
+            request.fail(410)
+        else:
+            service = objects.service(f"more-{next(numbers)}", "None")
+            request.reply({"metadata": {"resourceVersion": "9", "continue": "next"}, "items": [service]})
+
+    before = feed.tables()
+    monkeypatch.setattr(limits, limit, 5)
+    relay.cut(endless_pages)
     feed.wait_problem("BadReply", cause)
     assert feed.tables() == before
     relay.mend()

@@ -93,6 +93,15 @@ def test_a_broken_file_is_named_and_its_last_content_stays(start, folder, spoil,
     feed.wait(lambda: not feed.reasons(), "the problem to clear")
 
 
+def test_too_many_files_are_refused_and_the_last_content_stays(start, folder, monkeypatch):
+    monkeypatch.setattr(limits, "MANIFEST_FILES", 2)
+    save(folder / "web.yaml", *web())
+    feed = start()
+    save(folder / "db.yaml", *web("db"))
+    feed.wait_problem("SourceUnreadable", "more than 2 manifests")
+    assert (feed.endpoints("web"), feed.endpoints("db")) == ({OLD}, None)
+
+
 def test_the_cache_carries_a_broken_files_content_over_a_restart(start, folder):
     save(folder / "web.yaml", *web(), objects.namespace("default", "node"))
     start(leader=True).stop()
