@@ -168,9 +168,9 @@ def _packets(table, size):
             times=0.95,
         )
     table.compare(
-        "The same",
-        "k/s",
-        *(f"connections/{each}/{OURS}" for each in (size.large, size.small)),
+        f"As a share of pod to pod, {size.large:,} Services",
+        "%",
+        *(f"connections/{each}/share" for each in (size.large, size.small)),
         f"itself at {size.small}",
         times=0.95,
     )
@@ -196,6 +196,7 @@ def _resources(table, size):
     both, large = "kube-proxy and CoreDNS", size.large
     table.peer(f"Peak memory, {size.small} Services", "MiB", f"memory/{size.small}", both, at_most=0.65)
     table.peer(f"Peak memory, {large:,} Services", "MiB", f"memory/{large}", both, at_most=0.25)
+    table.peer("The same, without child processes", "MiB", f"own-memory/{large}", both, at_most=0.25)
     table.compare(
         "With a tenth of the endpoints in scope",
         "MiB",

@@ -25,7 +25,9 @@ def start_and_change(bench, backend):
             peak.stop()
             process.kill()
             if backend == "nftables":
-                add(peak.mib + (_coredns_mib(bench) if side == PEER else 0), "memory", bench.size, side)
+                dns_mib = _coredns_mib(bench) if side == PEER else 0
+                add(peak.mib + dns_mib, "memory", bench.size, side)
+                add(peak.own_mib + dns_mib, "own-memory", bench.size, side)
 
 
 def _coredns_mib(bench):

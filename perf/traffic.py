@@ -11,6 +11,7 @@ from perf import workload
 from perf.bench import OURS, SIDES
 
 _CONNECTS_PORT, _IPERF_PORT = 8081, 5201
+_TURNS = 10  # In each round. Single samples differ by a tenth or more.
 CONNECTS_SERVICE, IPERF_SERVICE = 60_000, 60_001  # Numbers beyond the workload's.
 
 
@@ -28,14 +29,24 @@ def create_services(bench):
 
 def new_connections(bench):
     """Over the rules that `services.start_and_change` has left."""
-    address = workload.cluster_ip(CONNECTS_SERVICE)
+    service = ("80", workload.cluster_ip(CONNECTS_SERVICE))
+    direct = (str(_CONNECTS_PORT), _first_endpoint(CONNECTS_SERVICE))
+    runs = [*((side, side, service) for side in SIDES), ("direct", OURS, direct)]
     bench.settle()
-    for _ in range(bench.rounds * 3):
+    for _ in range(bench.rounds * _TURNS):
+        rates = {}
+        for label, side, destination in runs:
+            for node in (bench.nodes[side], bench.holder):
+                node.attempt("conntrack", "--flush")
+            rates[label] = float(bench.clients[side].run(bench.lab.folder / "connects", *destination, "0.3"))
         for side in SIDES:
-            bench.nodes[side].attempt("conntrack", "--flush")
-            bench.holder.attempt("conntrack", "--flush")
-            rate = bench.clients[side].run(bench.lab.folder / "connects", "80", address, "1")
-            bench.results.add(float(rate), "connections", bench.size, side)
+            bench.results.add(rates[side], "connections", bench.size, side)
+        # Sizes are measured minutes apart, over which the machine's own speed drifts.
+        bench.results.add(100 * rates[OURS] / rates["direct"], "connections", bench.size, "share")
+
+
+def _first_endpoint(number):
+    return workload.endpoint_slice(number)["endpoints"][0]["addresses"][0]
 
 
 def _gigabits(client, address, port):
@@ -47,8 +58,8 @@ def _gigabits(client, address, port):
 
 
 def throughput(bench):
-    endpoint = workload.endpoint_slice(IPERF_SERVICE)["endpoints"][0]["addresses"][0]
-    for _ in range(bench.rounds * 3):
+    endpoint = _first_endpoint(IPERF_SERVICE)
+    for _ in range(bench.rounds * _TURNS // 2):
         client = bench.clients[OURS]
         bench.results.add(_gigabits(client, workload.cluster_ip(IPERF_SERVICE), 80), "throughput", "service")
         bench.results.add(_gigabits(client, endpoint, _IPERF_PORT), "throughput", "direct")
@@ -75,6 +86,6 @@ def unrouted_throughput(bench):
                 lambda mode=mode: ask(clients[mode], "10.96.0.20", 8080, timeout=0.2).client, "the Service"
             )
         bench.settle()
-        for _ in range(bench.rounds * 3):
+        for _ in range(bench.rounds * _TURNS // 2):
             for mode, client in clients.items():
                 bench.results.add(_gigabits(client, "10.96.0.20", _IPERF_PORT), "throughput", mode)

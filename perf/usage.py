@@ -42,7 +42,7 @@ class PeakMemory:
     """The kernel keeps the main process's peak. Children come and go, so the sum is sampled."""
 
     def __init__(self, process):
-        self.mib = 0
+        self.mib = self.own_mib = 0
         self._process, self._stop = process, threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
@@ -54,4 +54,5 @@ class PeakMemory:
     def stop(self):
         self._stop.set()
         self._thread.join()
-        self.mib = max(self.mib, _mib(self._process.pid, "VmHWM:"))
+        self.own_mib = _mib(self._process.pid, "VmHWM:")
+        self.mib = max(self.mib, self.own_mib)
