@@ -65,7 +65,7 @@ def test_a_mistake_becomes_one_event_and_a_laptop_sees_it_too(lab, api):
     node.start_agent(*api.agent_flags)
 
     def events():
-        return api.find(f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.uid={uid}")["items"]
+        return api.find(f"/api/v1/events?fieldSelector=source=edgeproxy,involvedObject.uid={uid}")["items"]
 
     wait_for(events, "an Event", seconds=60, every=0.2)
     api.apply(objects.endpoint_slice("typo", [node.pod("web")]))

@@ -112,7 +112,9 @@ class Cloud(ControlPlane):
 
     def events(self, manifest):
         uid = self.get(manifest)["metadata"]["uid"]
-        found = self.request("GET", f"/api/v1/events?fieldSelector=involvedObject.uid={uid}")["items"]
+        # The API server posts Events of its own on Services.
+        ours = f"source=edgeproxy-hub,involvedObject.uid={uid}"
+        found = self.request("GET", f"/api/v1/events?fieldSelector={ours}")["items"]
         return sorted((each["reason"], each["message"]) for each in found)
 
     def group_command(self, *arguments):

@@ -286,9 +286,8 @@ def test_a_manifest_too_deep_to_decode_spoils_only_itself(cloud, team):
     assert connection.getresponse().status == 201
     connection.close()
     try:
-        events = until(
-            lambda: cloud.request("GET", f"/api/v1/namespaces/{team.namespace}/events")["items"], "an Event"
-        )
+        ours = f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=source=edgeproxy-hub"
+        events = until(lambda: cloud.request("GET", ours)["items"], "an Event")
         assert (
             events[0]["message"]
             == "spec.workloadTemplate.manifests[0]: it is nested more than 50 levels deep"
