@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from edgeproxy.cluster.names import KUBEEDGE_GROUP
@@ -54,21 +55,18 @@ def converge_seconds(groups: int) -> float:
 
 def _watch_until(api: ControlPlane, path: str, count: int, done: Callable[[Manifest], bool]) -> None:
     """A watch, since polling lists of this size would take a good part of the processors."""
-    connection, finished = api.connect(), set()
-    try:
-        query = f"&watch=true&resourceVersion=0&timeoutSeconds={_GIVE_UP_SECONDS}"
-        connection.request("GET", path + query, headers={"Authorization": f"Bearer {api.token}"})
-        for line in connection.getresponse():
-            item = json.loads(line)["object"]
-            if item["kind"] == "Status":
-                raise RuntimeError(f"the watch of {path} failed: {item['message']}")
-            if done(item):
-                finished.add(item["metadata"]["name"])
-            if len(finished) == count:
-                return
-        raise RuntimeError(f"only {len(finished)} of {count} converged in {path}")
-    finally:
-        connection.close()
+    finished, deadline = set(), time.monotonic() + _GIVE_UP_SECONDS
+    while time.monotonic() < deadline:  # The server ends a watch that falls behind.
+        with closing(api.connect()) as connection:
+            query = "&watch=true&resourceVersion=0&timeoutSeconds=60"
+            connection.request("GET", path + query, headers={"Authorization": f"Bearer {api.token}"})
+            for line in connection.getresponse():
+                item = json.loads(line)["object"]
+                if item["kind"] != "Status" and done(item):
+                    finished.add(item["metadata"]["name"])
+                if len(finished) == count:
+                    return
+    raise RuntimeError(f"only {len(finished)} of {count} converged in {path}")
 
 
 def _group_is_available(group: Manifest) -> bool:

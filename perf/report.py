@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from string import Template
@@ -43,10 +44,14 @@ class _Table:
         spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
         return f"{_number(median(values))} {unit}{spread}"
 
-    def compare(self, what, unit, ours, other, label, *, times=None, at_most=None, faster=False):
+    def compare(
+        self, what, unit, ours, other, label, *, times=None, at_most=None, faster=False, paired=False
+    ):
         """The ratio is ours over theirs; or, for `faster`, theirs over ours."""
         if ours in self._samples and other in self._samples:
-            ratio = (median(self._samples[ours]) / median(self._samples[other])) ** (-1 if faster else 1)
+            first, second = self._samples[ours], self._samples[other]
+            ratio = median(map(truediv, first, second)) if paired else median(first) / median(second)
+            ratio **= -1 if faster else 1
             target = f"at least {times:g}" if times else f"at most {at_most:g}" if at_most else ""
             met = ratio >= times if times else ratio <= at_most if at_most else None
             shown = f"{_number(ratio)}{' times faster' if faster else ''}"
@@ -166,6 +171,7 @@ def _packets(table, size):
             f"connections/{each}",
             "kube-proxy nftables",
             times=0.95,
+            paired=True,
         )
     table.compare(
         f"As a share of pod to pod, {size.large:,} Services",
@@ -181,6 +187,7 @@ def _packets(table, size):
         "throughput/direct",
         "pod to pod",
         times=0.95,
+        paired=True,
     )
     table.compare(
         "With `--pod-network unrouted`",
@@ -189,6 +196,7 @@ def _packets(table, size):
         "throughput/routed",
         "routed",
         times=0.7,
+        paired=True,
     )
 
 
