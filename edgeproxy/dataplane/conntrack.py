@@ -1,18 +1,21 @@
 """Deletes stale flows from the connection tracker, through pyroute2."""
 
 import asyncio
-import errno
+import gc
 import socket
 from collections.abc import Iterator
 from typing import Any
 
 from pyroute2 import NetlinkError
-from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple
+from pyroute2.netlink import NETLINK_NETFILTER, NLM_F_ACK, NLM_F_REQUEST
+from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple, nfct_msg
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.model import HOP_FLAG, MAX_HOP_ID, Door
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
+from edgeproxy.host.netlink import Netlink
 
+_DELETE = 1 << 8 | 2  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_DELETE
 _SEEN_REPLY = 2  # IPS_SEEN_REPLY
 _PROTOCOLS = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
 # Each dump walks the kernel's whole table, but parsing an entry here costs far more than skipping it there.
@@ -26,6 +29,10 @@ def delete_stale(sweep: Sweep) -> int:
         return sum(asyncio.run(_sweep_family(sweep, family)) for family in families)
     except NetlinkError as error:
         raise OSError(error.code, error.args[-1]) from error
+    finally:
+        # pyroute2's sockets and messages form cycles that hold large buffers. The collector counts objects,
+        # not bytes, and would let 50 MiB of them pile up. What start-up made is frozen, so this is quick.
+        gc.collect()
 
 
 def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, Any]]:
@@ -40,15 +47,13 @@ def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, An
 async def _sweep_family(sweep: Sweep, family: Family) -> int:
     domain = socket.AF_INET6 if family == 6 else socket.AF_INET
     deleted = 0
-    async with (
-        AsyncNFCTSocket(nfgen_family=domain) as reader,
-        AsyncNFCTSocket(nfgen_family=domain) as deleter,
-    ):
-        for wanted in _filters(sweep, family, domain):
-            async for entry in await reader.dump(**wanted):
-                asked = NFCTAttrTuple.from_netlink(domain, entry.get_attr("CTA_TUPLE_ORIG"))
-                if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family)):
-                    deleted += await _delete(deleter, entry, asked)
+    async with AsyncNFCTSocket(nfgen_family=domain) as reader:
+        with Netlink(NETLINK_NETFILTER) as deleter:
+            for wanted in _filters(sweep, family, domain):
+                async for entry in await reader.dump(**wanted):
+                    asked = NFCTAttrTuple.from_netlink(domain, entry.get_attr("CTA_TUPLE_ORIG"))
+                    if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family)):
+                        deleted += _delete(deleter, entry, asked)
     return deleted
 
 
@@ -64,14 +69,17 @@ def _flow(entry: Any, asked: Any, family: Family) -> Flow:
     )
 
 
-async def _delete(deleter: Any, entry: Any, asked: Any) -> bool:
+def _delete(deleter: Netlink, entry: Any, asked: Any) -> bool:
+    """It must not await: pyroute2 would meanwhile read the whole dump ahead, into memory."""
+    # With the id, a newer flow that has taken the same ports is spared.
+    message = nfct_msg.create_from(
+        tuple_orig=asked, id=entry.get_attr("CTA_ID"), zone=entry.get_attr("CTA_ZONE")
+    )
+    message["nfgen_family"] = asked.family
+    message["header"].update(type=_DELETE, flags=NLM_F_REQUEST | NLM_F_ACK)
+    message.encode()
     try:
-        # With the id, a newer flow that has taken the same ports is spared.
-        await deleter.entry(
-            "del", tuple_orig=asked, id=entry.get_attr("CTA_ID"), zone=entry.get_attr("CTA_ZONE")
-        )
-    except NetlinkError as error:
-        if error.code != errno.ENOENT:
-            raise
+        deleter.exchange(bytes(message.data))
+    except FileNotFoundError:
         return False
     return True
