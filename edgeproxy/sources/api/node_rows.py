@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from edgeproxy.cluster.records import Node, family_of
+from edgeproxy.sources.addresses import canonical_address
 from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.framing import Event
 from edgeproxy.sources.api.listing import Listing
@@ -41,13 +42,14 @@ class NodeRowReflector(Reflector):
         held = self.sink.held(key)
         if event.type == "DELETED" or (isinstance(held, Node) and _is_shown_by(held, cells)):
             return unchanged
-        listing = Listing(
-            query_by_name(key[1]), self.sink.slim
-        )  # A list needs no further right, as a get would.
+        # A list needs no further right, as a get would.
+        listing = Listing(query_by_name(key[1]), self.sink.slim)
         await listing.read(self.link.client)
         return structs.replace(listing.items.get(key, unchanged), version=unchanged.version)
 
 
 def _is_shown_by(node: Node, cells: list[Any]) -> bool:
     """A row has only the first address. That is enough if it is the one that peers use, IPv4 before IPv6."""
-    return bool(node.addresses) and min(node.addresses, key=family_of) == node.addresses[0] in cells
+    if not node.addresses:
+        return not any(canonical_address(str(cell)) for cell in cells)
+    return min(node.addresses, key=family_of) == node.addresses[0] in cells

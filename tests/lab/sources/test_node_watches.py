@@ -101,14 +101,14 @@ def report_status(api, name, **status):
 
 def test_a_status_report_costs_little_from_a_peer_and_nothing_from_a_stranger(api, relay, start_feed):
     three_sites(api)
-    api.apply(node("last", "shop"))
+    api.apply(node("last", "shop"), objects.node("addressless", "shop"))
     feed = start_feed(api.netns, relay.source).wait_connected()
     before, lists = relay.received["nodes"], relay.count("nodes", "list")
-    for name in ("near", "far", "lone") * 20:
+    for name in ("near", "addressless", "far", "lone") * 20:
         report_status(api, name)
     api.delete(node("last"))
     feed.wait(lambda: "last" not in feed.node_names(), "the event that follows them")
-    assert relay.received["nodes"] - before < 20 * 600
+    assert relay.received["nodes"] - before < 40 * 600
     assert relay.count("nodes", "list") == lists
 
 
@@ -118,7 +118,7 @@ def test_a_peers_addresses_and_marks_are_followed(api, start_feed):
 
     three_sites(api)
     feed = start_feed(api.netns, source_of(api)).wait_connected()
-    for addresses in (("192.168.1.50",), ("fd00::1", "192.168.1.50"), ("fd00::1", "192.168.1.51")):
+    for addresses in ((), ("192.168.1.50",), ("fd00::1", "192.168.1.50"), ("fd00::1", "192.168.1.51")):
         report_status(api, "near", addresses=[{"type": "InternalIP", "address": each} for each in addresses])
         wait_near("its addresses", lambda near, addresses=addresses: near.addresses == addresses)
     for mark in (names.RELAY, names.GATEWAY):
