@@ -6,8 +6,9 @@ from typing import Any
 import click
 from msgspec import structs
 
-from edgeproxy.admin.doctor.checks import Finding, diagnose
+from edgeproxy.admin.doctor.checks import diagnose
 from edgeproxy.admin.doctor.evidence import AgentEvidence
+from edgeproxy.admin.doctor.findings import Finding
 from edgeproxy.admin.doctor.gather import look_at_host, look_at_process
 from edgeproxy.admin.local_socket import NoAgentError, Question, ask
 from edgeproxy.admin.reporter import Reporter

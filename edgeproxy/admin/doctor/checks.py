@@ -1,43 +1,19 @@
 """The doctor's judgement: evidence in, findings out."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ipaddress import ip_address, ip_network
-from typing import Literal, TypeAlias
 
-from msgspec import Struct
-
+from edgeproxy.admin.doctor import firewall
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
+from edgeproxy.admin.doctor.findings import Finding, Findings, Result
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
-Result: TypeAlias = Literal["ok", "skipped", "warning", "error"]
-_Findings: TypeAlias = Iterator[tuple[Result, str, str]]  # (result, message, remedy)
-
 _CONNTRACK_FULL = 0.8
-_EDGEMESH_RULE = re.compile(r"^-A (KUBE-(?:PORTALS|NODEPORT)-(?:CONTAINER|HOST|NON-LOCAL)) ", re.MULTILINE)
-_ACCEPTS_SERVICES = re.compile(r"^-A FORWARD -m conntrack --ctstate \S*DNAT\S* -j ACCEPT$", re.MULTILINE)
-_NO_RULES: tuple[Result, str, str] = (
-    "skipped",
-    "The node's rules could not be read.",
-    "Run this as root, with nft or iptables installed, or in the agent's pod.",
-)
-_NO_NFT: tuple[Result, str, str] = (
-    "skipped",
-    "nft is missing or cannot list this node's chains, so only iptables' rules were read.",
-    "Run this on the node itself, with its own release of nft.",
-)
 _NO_CLUSTER: tuple[Result, str, str] = (
     "skipped",
     "There is no cluster state to check.",
     "Run this beside an agent that has some, or give a source such as --kubeconfig.",
 )
-
-
-class Finding(Struct, frozen=True):
-    check: str
-    result: Result
-    message: str = ""
-    remedy: str = ""
 
 
 def diagnose(host: HostEvidence, agent: AgentEvidence) -> list[Finding]:
@@ -48,7 +24,7 @@ def diagnose(host: HostEvidence, agent: AgentEvidence) -> list[Finding]:
     return findings
 
 
-def _agent(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _agent(host: HostEvidence, agent: AgentEvidence) -> Findings:
     if not agent.running:
         message = f"No agent answers in {agent.config.state_dir}."
         yield "skipped", message, "Start one, or name its folder with --state-dir."
@@ -61,7 +37,7 @@ def _agent(host: HostEvidence, agent: AgentEvidence) -> _Findings:
         )
 
 
-def _permissions(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _permissions(host: HostEvidence, agent: AgentEvidence) -> Findings:
     who = "The agent" if agent.running else "This user"
     if missing := agent.process.missing_capabilities:
         yield (
@@ -77,14 +53,14 @@ def _permissions(host: HostEvidence, agent: AgentEvidence) -> _Findings:
         )
 
 
-def _forwarding(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _forwarding(host: HostEvidence, agent: AgentEvidence) -> Findings:
     ipv6 = agent.cluster is not None and agent.cluster.has_ipv6_pods
     for key in ("net.ipv4.ip_forward", *["net.ipv6.conf.all.forwarding"] * ipv6):
         if not host.sysctls.get(key):
             yield "error", f"{key} is off, so pods cannot reach Services.", _set_sysctl(key, 1)
 
 
-def _route(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _route(host: HostEvidence, agent: AgentEvidence) -> Findings:
     address = agent.cluster.cluster_ip if agent.cluster else ""
     if host.routes is None:
         yield "skipped", "The node's routes could not be read.", "Install iproute2."
@@ -96,31 +72,7 @@ def _route(host: HostEvidence, agent: AgentEvidence) -> _Findings:
         )
 
 
-def _forward_policy(host: HostEvidence, agent: AgentEvidence) -> _Findings:
-    if host.firewall is None:
-        yield _NO_RULES
-        return
-    if host.firewall.nft_failed:
-        yield _NO_NFT
-    effect = "Service traffic that no other rule accepts is lost."
-    for program, dump in host.firewall.iptables.items():
-        if "\n:FORWARD DROP " in dump and not _ACCEPTS_SERVICES.search(dump):
-            yield (
-                "warning",
-                f"The FORWARD policy of {program} is DROP. {effect}",
-                f"Run `{program} -I FORWARD -m conntrack --ctstate DNAT -j ACCEPT` at each boot.",
-            )
-    for chain in host.firewall.nft_chains:
-        judged_above = chain.name == "FORWARD" and f"{chain.family}tables-nft" in host.firewall.iptables
-        if chain.drops_forwarded and not judged_above and '"dnat"' not in chain.rules:
-            yield (
-                "warning",
-                f"The nftables chain {chain.family} {chain.table} {chain.name} has the policy drop. {effect}",
-                "Add the rule `ct status dnat accept` to that chain.",
-            )
-
-
-def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> Findings:
     ipv6 = agent.cluster is not None and agent.cluster.has_ipv6_pods
     for program in ("iptables", *["ip6tables"] * ipv6) if host.pod_bridges else ():
         key = f"net.bridge.bridge-nf-call-{program}"
@@ -133,7 +85,7 @@ def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> _Findings:
             )
 
 
-def _conntrack(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _conntrack(host: HostEvidence, agent: AgentEvidence) -> Findings:
     key = "net.netfilter.nf_conntrack_max"
     used, limit = host.sysctls.get("net.netfilter.nf_conntrack_count", 0), host.sysctls.get(key, 0)
     if limit and used >= _CONNTRACK_FULL * limit:
@@ -141,42 +93,7 @@ def _conntrack(host: HostEvidence, agent: AgentEvidence) -> _Findings:
         yield "warning", message, _set_sysctl(key, 2 * limit)
 
 
-def _kube_proxy(host: HostEvidence, agent: AgentEvidence) -> _Findings:
-    if agent.config.proxy.manage == "scoped" or not agent.config.proxy.enabled:
-        return
-    if host.firewall is None:
-        yield _NO_RULES
-        return
-    if host.firewall.nft_failed:
-        yield _NO_NFT
-    places = [name for name, dump in host.firewall.iptables.items() if "\n-A KUBE-SERVICES " in dump]
-    places += ["nftables"] * any(chain.table == "kube-proxy" for chain in host.firewall.nft_chains)
-    places += ["IPVS"] * ("kube-ipvs0" in host.links)
-    if places:
-        yield (
-            "warning",
-            f"kube-proxy has rules in {', '.join(places)}. Once it stops they go stale, but still act.",
-            "Stop kube-proxy and run `kube-proxy --cleanup`, as docs/migrate-kube-proxy.md shows, or reboot."
-            " To keep kube-proxy, use --manage scoped.",
-        )
-
-
-def _edgemesh(host: HostEvidence, agent: AgentEvidence) -> _Findings:
-    if host.firewall is None:
-        yield _NO_RULES
-    commands = ["ip link delete edgemesh0"] * ("edgemesh0" in host.links)
-    for program, dump in host.firewall.iptables.items() if host.firewall else ():
-        for chain in dict.fromkeys(_EDGEMESH_RULE.findall(dump)):
-            commands.append(f"{program} -t {'filter' if chain.endswith('NON-LOCAL') else 'nat'} -F {chain}")
-    if commands:
-        yield (
-            "warning",
-            "EdgeMesh has rules or a link here. Its rules send traffic to a port that closes when it stops.",
-            f"Stop EdgeMesh, and run `{'; '.join(commands)}` on the node or in the agent's pod.",
-        )
-
-
-def _ports(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _ports(host: HostEvidence, agent: AgentEvidence) -> Findings:
     for flag, port in host.taken_ports:
         if flag == "--dns-address":
             remedy = "Stop EdgeMesh, or make the resolver that listens on all addresses bind only its own."
@@ -185,7 +102,7 @@ def _ports(host: HostEvidence, agent: AgentEvidence) -> _Findings:
             yield "warning", f"{port} is taken.", f"Stop what holds it, most often kube-proxy, or set {flag}."
 
 
-def _resolver(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _resolver(host: HostEvidence, agent: AgentEvidence) -> Findings:
     dns = agent.config.dns
     if not dns.enabled:
         return
@@ -209,7 +126,7 @@ def _resolver(host: HostEvidence, agent: AgentEvidence) -> _Findings:
             )
 
 
-def _group(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _group(host: HostEvidence, agent: AgentEvidence) -> Findings:
     name, labels = agent.config.node_name, agent.config.policy.group_labels
     if agent.cluster is None:
         yield _NO_CLUSTER
@@ -224,7 +141,7 @@ def _group(host: HostEvidence, agent: AgentEvidence) -> _Findings:
         )
 
 
-def _pod_addresses(host: HostEvidence, agent: AgentEvidence) -> _Findings:
+def _pod_addresses(host: HostEvidence, agent: AgentEvidence) -> Findings:
     if agent.cluster is None:
         yield _NO_CLUSTER
     elif agent.cluster.repeated and agent.config.proxy.pod_network == "routed":
@@ -240,16 +157,17 @@ def _set_sysctl(key: str, value: int) -> str:
     return f"Run `sysctl -w {key}={value}` on the node, and keep it in /etc/sysctl.d."
 
 
-CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], _Findings]] = {
+CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], Findings]] = {
     "agent": _agent,
     "permissions": _permissions,
     "forwarding": _forwarding,
     "service-route": _route,
-    "forward-policy": _forward_policy,
+    "forward-policy": firewall.forward_policy,
+    "docker": firewall.docker,
     "bridge-netfilter": _bridge_netfilter,
     "conntrack": _conntrack,
-    "kube-proxy": _kube_proxy,
-    "edgemesh": _edgemesh,
+    "kube-proxy": firewall.kube_proxy,
+    "edgemesh": firewall.edgemesh,
     "ports": _ports,
     "resolver": _resolver,
     "group": _group,

@@ -8,7 +8,7 @@ from edgeproxy.dataplane.model import HOP_LINK, HostRules
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 HOST_PREFIX = f"{PREFIX}NODE-"
-_VERDICTS, _ACCEPT = f"{PREFIX}VERDICTS", f"{PREFIX}ACCEPT"
+_VERDICTS, ACCEPT_CHAIN = f"{PREFIX}VERDICTS", f"{PREFIX}ACCEPT"
 
 # Carries out what the nat table decided, and lets Service traffic past a FORWARD policy of DROP.
 SERVICES_FILTER = Table(
@@ -19,7 +19,7 @@ SERVICES_FILTER = Table(
             f"-m mark --mark {REFUSE_MARK} -j REJECT",
             f"-m mark --mark {DROP_MARK} -j DROP",
         ],
-        _ACCEPT: [
+        ACCEPT_CHAIN: [
             f"-m mark --mark {MASQUERADE_BIT} -j ACCEPT",
             "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
             f"-i {HOP_LINK} -j ACCEPT",
@@ -28,7 +28,7 @@ SERVICES_FILTER = Table(
     },
     [
         *(Hook(built_in, _VERDICTS) for built_in in ("INPUT", "FORWARD", "OUTPUT")),
-        Hook("FORWARD", _ACCEPT, last=True),
+        Hook("FORWARD", ACCEPT_CHAIN, last=True),
     ],
 )
 

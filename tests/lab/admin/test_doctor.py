@@ -8,11 +8,12 @@ from edgeproxy.admin.local_socket import Question
 from edgeproxy.admin.local_socket import ask as ask_agent
 from edgeproxy.admin.reports import Explanation
 from edgeproxy.lab import objects
-from edgeproxy.lab.traffic import SILENT, ask
+from edgeproxy.lab.traffic import SILENT, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal
 from tests.lab.admin.operating import command, report, wait_ready
 from tests.lab.deploy.edgemesh import LEFTOVERS
 from tests.lab.dns.upstream import Upstream
+from tests.lab.site.group import Group, reaches
 
 
 def faults(findings):
@@ -104,3 +105,54 @@ def test_explain_reads_the_kernel(lab, manifests):
     assert agrees_after("true") is True
     wait_equal(lambda: agrees_after("iptables-nft", "-t", "nat", "-F"), False)
     wait_equal(lambda: agrees_after("true"), True, seconds=40)
+
+
+def dockers_firewall(program, pod):
+    """As Docker 28 guards a bridge and a container on it."""
+    rules = (
+        "-P FORWARD DROP",
+        "-N DOCKER",
+        "-N DOCKER-USER",
+        "-I FORWARD -i cni0 -j ACCEPT",
+        "-I FORWARD -o cni0 -j DOCKER",
+        "-I FORWARD -o cni0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+        "-I FORWARD -j DOCKER-USER",
+        "-A DOCKER ! -i cni0 -o cni0 -j DROP",
+        f"-t raw -A PREROUTING -d {pod.ip4} ! -i cni0 -j DROP",
+    )
+    pod.node.run("sh", "-ec", "; ".join(f"{program} {rule}" for rule in rules))
+
+
+def test_the_remedies_let_hops_through_other_firewalls(lab):
+    group = Group(lab, "shop", "a b c", routed=False)
+    pods = [node.pod(f"pod-{node.name}") for node in group.nodes]
+    till = group.site.outsider("till")
+    group.start()
+    service = group.service(*pods, type="NodePort", ports=objects.ports(80, nodePort=30080))
+    reaches(pods[0], service.ip4, *pods)
+
+    def firewall_faults(node):
+        return [
+            each for each in faults(report(node, "doctor")) if each["check"] in ("forward-policy", "docker")
+        ]
+
+    for pod, program in zip(pods, ("iptables-nft", "iptables-nft", "iptables-legacy"), strict=True):
+        dockers_firewall(program, pod)
+    group.nodes[0].nft(
+        "table inet wall { chain pass { type filter hook forward priority 0; policy drop; }; }"
+    )
+    assert ask(till, group.nodes[1].ip4, 30080, timeout=0.3).server == SILENT
+    assert SILENT in who_answers(pods[1], service.ip4, 80, timeout=0.1)
+    for node in group.nodes:
+        found = firewall_faults(node)
+        assert {each["check"] for each in found} == {"forward-policy", "docker"}
+        for finding in found:
+            remedy = re.search("`(.*)`", finding["remedy"])[1]
+            if "inet wall pass" in finding["message"]:
+                node.nft(f"table inet wall {{ chain pass {{ {remedy}; }}; }}")
+            else:
+                node.run("sh", "-ec", remedy)
+        assert not firewall_faults(node)
+    for pod in pods:
+        reaches(pod, service.ip4, *pods)
+        reaches(till, pod.node.ip4, *pods, port=30080)

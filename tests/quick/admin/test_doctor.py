@@ -19,15 +19,22 @@ FORWARDING = {"net.ipv4.ip_forward": 1}
 HOST = HostEvidence(FORWARDING, routes=("10.96.0.0/12",), firewall=Firewall())
 CLUSTER = ClusterEvidence(True, "shop", False, ("169.254.96.16", "10.96.0.10"), {}, "10.96.0.1")
 AGENT = AgentEvidence(True, Config("a1"), ProcessEvidence(nameservers=("192.0.2.53",)), CLUSTER)
-KUBE_PROXY = {
-    "firewall": Firewall(iptables={"iptables-legacy": "*nat\n-A KUBE-SERVICES -j KUBE-NODEPORTS\n"})
-}
 REPEATED = {"cluster": structs.replace(CLUSTER, repeated={"172.17.0.2": ("a1", "a2")})}
 OURSELVES = ("169.254.96.16", 53)
 
 
 def config(**fields):
     return {"config": Config("a1", **fields)}
+
+
+def rules(*lines):
+    return {"firewall": Firewall(iptables={"iptables-legacy": "\n".join(("", *lines, ""))})}
+
+
+KUBE_PROXY = rules("-A KUBE-SERVICES -j KUBE-NODEPORTS")
+DOCKER = rules("-A DOCKER ! -i docker0 -o docker0 -j DROP")
+SERVICES_ACCEPTED = rules(":FORWARD DROP [0:0]", "-A FORWARD -m conntrack --ctstate SNAT,DNAT -j ACCEPT")
+UNROUTED = config(proxy=ProxyConfig(pod_network="unrouted"))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +52,11 @@ def config(**fields):
             {"conntrack": "warning"},
         ),
         (KUBE_PROXY, {}, {"kube-proxy": "warning"}),
+        (DOCKER | {"pod_bridges": ("docker0",)}, UNROUTED, {"docker": "error", "bridge-netfilter": "error"}),
+        (DOCKER | {"pod_bridges": ("cni0",)}, UNROUTED, {"bridge-netfilter": "error"}),
+        (DOCKER | {"pod_bridges": ("docker0",)}, {}, {"bridge-netfilter": "error"}),
+        (SERVICES_ACCEPTED, {}, {}),
+        (SERVICES_ACCEPTED | {"links": ("edgeproxy-hop",)}, {}, {"forward-policy": "warning"}),
         ({"links": ("kube-ipvs0",)}, {}, {"kube-proxy": "warning"}),
         (KUBE_PROXY, config(proxy=ProxyConfig(manage="scoped")), {}),
         (
@@ -62,7 +74,7 @@ def config(**fields):
         ({}, {"process": ProcessEvidence((), False, ("192.0.2.53",))}, {"permissions": "error"}),
         ({}, {"cluster": structs.replace(CLUSTER, node_found=False, group="")}, {"group": "error"}),
         ({}, REPEATED, {"pod-addresses": "error"}),
-        ({}, REPEATED | config(proxy=ProxyConfig(pod_network="unrouted")), {}),
+        ({}, REPEATED | UNROUTED, {}),
     ],
 )
 def test_findings(host, agent, expected):

@@ -1,0 +1,129 @@
+"""The doctor's checks of other programs' rules."""
+
+import re
+
+from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
+from edgeproxy.admin.doctor.findings import Findings, Result
+from edgeproxy.dataplane.iptables.host_rules import ACCEPT_CHAIN
+from edgeproxy.dataplane.model import HOP_LINK
+
+_EDGEMESH_RULE = re.compile(r"^-A (KUBE-(?:PORTALS|NODEPORT)-(?:CONTAINER|HOST|NON-LOCAL)) ", re.MULTILINE)
+# From release 28, Docker shuts its bridges to other links: in the filter table, and in the raw one.
+_DOCKER_SHUTS_BRIDGE = re.compile(r"^-A DOCKER ! -i (\S+) -o \1 -j DROP$", re.MULTILINE)
+_DOCKER_SHUTS_ADDRESS = re.compile(r"^-A PREROUTING -d \S+ ! -i (\S+) (?:-p .* )?-j DROP$", re.MULTILINE)
+_DOCKER_USER = "DOCKER-USER"  # Docker moves itself to the top of FORWARD, but keeps this chain ahead.
+_OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN})"  # The chains that every forwarded packet passes.
+
+_TRANSLATED = "-m conntrack --ctstate DNAT"
+_HOPS = (f"-i {HOP_LINK}", f"-o {HOP_LINK}")  # The node at a hop's far end translates nothing.
+_HOP_TO_POD = f"-i {HOP_LINK} -m addrtype ! --dst-type LOCAL"  # The DNS addresses' guard must still act.
+
+_NO_RULES: tuple[Result, str, str] = (
+    "skipped",
+    "The node's rules could not be read.",
+    "Run this as root, with nft or iptables installed, or in the agent's pod.",
+)
+_NO_NFT: tuple[Result, str, str] = (
+    "skipped",
+    "nft is missing or cannot list this node's chains, so only iptables' rules were read.",
+    "Run this on the node itself, with its own release of nft.",
+)
+
+
+def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    if host.firewall is None:
+        yield _NO_RULES
+        return
+    if host.firewall.nft_failed:
+        yield _NO_NFT
+    hops = agent.config.proxy.pod_network == "unrouted" or HOP_LINK in host.links
+    effect = "Service traffic that no other rule accepts is lost."
+    for program, dump in host.firewall.iptables.items():
+        place = _DOCKER_USER if f"\n:{_DOCKER_USER} " in dump else "FORWARD"
+        missing = [match for match in (_TRANSLATED, *_HOPS * hops) if not _accepts(dump, _OPEN, match)]
+        if "\n:FORWARD DROP " in dump and missing:
+            yield (
+                "warning",
+                f"The FORWARD policy of {program} is DROP. {effect}",
+                _at_each_boot([f"{program} -I {place} {match} -j ACCEPT" for match in missing]),
+            )
+    wanted = {'"dnat"': "ct status dnat accept"}  # By a word of the rule's JSON.
+    if hops:
+        wanted[f'"{HOP_LINK}"'] = f"iifname {HOP_LINK} accept; oifname {HOP_LINK} accept"
+    for chain in host.firewall.nft_chains:
+        judged_above = chain.name == "FORWARD" and f"{chain.family}tables-nft" in host.firewall.iptables
+        missing = [rule for word, rule in wanted.items() if word not in chain.rules]
+        if chain.drops_forwarded and not judged_above and missing:
+            yield (
+                "warning",
+                f"The nftables chain {chain.family} {chain.table} {chain.name} has the policy drop. {effect}",
+                f"Add `{'; '.join(missing)}` to that chain.",
+            )
+
+
+def docker(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    """Only unrouted pods live on Docker's bridges."""
+    if agent.config.proxy.pod_network != "unrouted":
+        return
+    if host.firewall is None:
+        yield _NO_RULES
+        return
+    bridges = set(host.pod_bridges)
+    for program, dump in host.firewall.iptables.items():
+        rules = []
+        if bridges.intersection(_DOCKER_SHUTS_BRIDGE.findall(dump)):
+            shut_out = [each for each in (_TRANSLATED, _HOPS[0]) if not _accepts(dump, _DOCKER_USER, each)]
+            rules += [f"-I {_DOCKER_USER} {match}" for match in shut_out]
+        if bridges.intersection(_DOCKER_SHUTS_ADDRESS.findall(dump)):
+            rules += [f"-t raw -I PREROUTING {_HOP_TO_POD}"] * (not _accepts(dump, "PREROUTING", _HOP_TO_POD))
+        if rules:
+            yield (
+                "error",
+                f"Docker's rules in {program} keep Service traffic from other machines away from the pods.",
+                _at_each_boot([f"{program} {rule} -j ACCEPT" for rule in rules]),
+            )
+
+
+def kube_proxy(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    if agent.config.proxy.manage == "scoped" or not agent.config.proxy.enabled:
+        return
+    if host.firewall is None:
+        yield _NO_RULES
+        return
+    if host.firewall.nft_failed:
+        yield _NO_NFT
+    places = [name for name, dump in host.firewall.iptables.items() if "\n-A KUBE-SERVICES " in dump]
+    places += ["nftables"] * any(chain.table == "kube-proxy" for chain in host.firewall.nft_chains)
+    places += ["IPVS"] * ("kube-ipvs0" in host.links)
+    if places:
+        yield (
+            "warning",
+            f"kube-proxy has rules in {', '.join(places)}. Once it stops they go stale, but still act.",
+            "Stop kube-proxy and run `kube-proxy --cleanup`, as docs/migrate-kube-proxy.md shows, or reboot."
+            " To keep kube-proxy, use --manage scoped.",
+        )
+
+
+def edgemesh(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    if host.firewall is None:
+        yield _NO_RULES
+    commands = ["ip link delete edgemesh0"] * ("edgemesh0" in host.links)
+    for program, dump in host.firewall.iptables.items() if host.firewall else ():
+        for chain in dict.fromkeys(_EDGEMESH_RULE.findall(dump)):
+            commands.append(f"{program} -t {'filter' if chain.endswith('NON-LOCAL') else 'nat'} -F {chain}")
+    if commands:
+        yield (
+            "warning",
+            "EdgeMesh has rules or a link here. Its rules send traffic to a port that closes when it stops.",
+            f"Stop EdgeMesh, and run `{'; '.join(commands)}` on the node or in the agent's pod.",
+        )
+
+
+def _accepts(dump: str, chains: str, match: str) -> bool:
+    """`chains` is a pattern. A rule may accept other states beside DNAT."""
+    pattern = re.escape(match).replace("DNAT", r"\S*DNAT\S*")
+    return bool(re.search(f"^-A {chains} {pattern} -j ACCEPT$", dump, re.MULTILINE))
+
+
+def _at_each_boot(commands: list[str]) -> str:
+    return f"Run `{'; '.join(commands)}` at each boot."
