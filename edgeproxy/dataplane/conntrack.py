@@ -4,6 +4,7 @@ import asyncio
 import gc
 import socket
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pyroute2 import NetlinkError
@@ -25,14 +26,29 @@ _MAX_DUMPS_BY_PORT = 8
 def delete_stale(sweep: Sweep) -> int:
     """Return how many flows went. It blocks, so call it in a thread."""
     try:
-        families = {door.family for door in sweep.doors}
-        return sum(asyncio.run(_sweep_family(sweep, family)) for family in families)
+        with _cycles_collected():
+            families = {door.family for door in sweep.doors}
+            return sum(asyncio.run(_sweep_family(sweep, family)) for family in families)
     except NetlinkError as error:
         raise OSError(error.code, error.args[-1]) from error
+
+
+@contextmanager
+def _cycles_collected() -> Iterator[None]:
+    """pyroute2's sockets and messages form cycles that hold large buffers.
+
+    The collector counts objects, not bytes, and would let 50 MiB of them pile up. A full collection holds up
+    DNS for as long as the cluster is large, so it runs only if some of them may have grown old meanwhile.
+    """
+
+    def agings() -> int:
+        return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+    before = agings()
+    try:
+        yield
     finally:
-        # pyroute2's sockets and messages form cycles that hold large buffers. The collector counts objects,
-        # not bytes, and would let 50 MiB of them pile up. What start-up made is frozen, so this is quick.
-        gc.collect()
+        gc.collect(1 if agings() == before else 2)
 
 
 def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, Any]]:
