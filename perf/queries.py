@@ -17,6 +17,9 @@ _CUT = """table ip cut {
 }"""
 _LOOKUPS = 600
 _NEW_NAMES = 400_000
+_P99_TURNS = 5  # In each round.
+# The hypervisor can stop the machine for longer than any answer takes.
+_MAX_STOLEN_SECONDS, _TRIES = 0.03, 5
 
 
 def _write(bench, label, names):
@@ -55,6 +58,23 @@ def _per_cpu_second(bench, side, server, queries, *flags):
     return int(re.search(r"Queries completed: +(\d+)", output)[1]) / (usage.cpu_seconds(server) - before)
 
 
+def _undisturbed(bench, take, *arguments):
+    """The first sample from which little time was stolen, or else the last. Its value plays no part."""
+    for _ in range(_TRIES):
+        sample, stolen = take(bench, *arguments)
+        if stolen <= _MAX_STOLEN_SECONDS:
+            break
+        bench.results.say(f"  the hypervisor took {stolen:.2f} s from a sample of {sample:.4g}")
+    return sample
+
+
+def _p99(bench, side, queries):
+    stolen = usage.stolen_seconds()
+    output = bench.clients[side].run(*_dnsperf(queries, "-l", "1", "-Q", "2000", "-v"))
+    seconds = sorted(map(float, _LATENCY.findall(output)))
+    return seconds[len(seconds) * 99 // 100], usage.stolen_seconds() - stolen
+
+
 def rates_and_latency(bench):
     add, mixed = bench.results.add, _as_a_pod_asks(bench)
     outside = _write(bench, "outside", (f"host-{number}.example.com" for number in range(200)))
@@ -75,10 +95,8 @@ def rates_and_latency(bench):
             add(_per_cpu_second(bench, side, server, mixed), "dns-mixed", side)
         for side, server in servers.items():
             add(_per_cpu_second(bench, side, server, outside), "dns-outside", side)
-        for side in SIDES:
-            output = bench.clients[side].run(*_dnsperf(mixed, "-l", "3", "-Q", "2000", "-v"))
-            seconds = sorted(map(float, _LATENCY.findall(output)))
-            add(seconds[len(seconds) * 99 // 100], "dns-p99", side)
+        for side in SIDES * _P99_TURNS:
+            add(_undisturbed(bench, _p99, side, mixed), "dns-p99", side)
         new = _never_seen(bench)
         for side, server in servers.items():
             add(_per_cpu_second(bench, side, server, new, "-n", "1"), "dns-new", side)
@@ -86,34 +104,38 @@ def rates_and_latency(bench):
     agent.kill()
 
 
-def during_a_relist(bench):
+def _slowest_in_a_relist(bench, queries):
     """A restarted API server has forgotten the agent's version, so the agent must list everything again."""
-    api, node, mixed = bench.api, bench.nodes[OURS], _as_a_pod_asks(bench)
-    agent = bench.running_agent()
+    api, node, client = bench.api, bench.nodes[OURS], bench.clients[OURS]
+    client.run(*_dnsperf(queries, "-n", "1", "-q", "10"))
+    node.nft(_CUT)
+    api.apply(objects.service("witness", "10.96.9.9"), workload.endpoint_slice(0, "fresh"))
+    api.apiserver.kill()
+    api.start_apiserver()
+    bench.settle()
+    before = usage.stolen_seconds()
+    asking = client.start("dnsperf", *_dnsperf(queries, "-l", "300", "-Q", "1000", "-v"))
+    node.nft("delete table ip cut")
+    bench.until_served(OURS, 0, "fresh")
+    wait_for(lambda: lookup(client, "witness") == "10.96.9.9", "the Services' list", 60, 0.2)
+    node.nft("add chain ip edgeproxy tampering")  # The agent answers with a rewrite, which removes it.
+    wait_for(
+        lambda: node.attempt("nft", "--check", "flush chain ip edgeproxy tampering").returncode,
+        "a rewrite",
+        60,
+        0.5,
+    )
+    asking.popen.send_signal(signal.SIGINT)
+    asking.popen.wait()
+    stolen = usage.stolen_seconds() - before
+    api.delete(objects.service("witness"))
+    bench.time_a_change(OURS, 0, "usual")
+    lost = "[Timeout]" in asking.output() or "\n> T " in asking.output()
+    return 2.0 if lost else max(map(float, _LATENCY.findall(asking.output()))), stolen
+
+
+def during_a_relist(bench):
+    mixed, agent = _as_a_pod_asks(bench), bench.running_agent()
     for _ in range(bench.rounds):
-        bench.clients[OURS].run(*_dnsperf(mixed, "-n", "1", "-q", "10"))
-        node.nft(_CUT)
-        api.apply(objects.service("witness", "10.96.9.9"), workload.endpoint_slice(0, "fresh"))
-        api.apiserver.kill()
-        api.start_apiserver()
-        bench.settle()
-        asking = bench.clients[OURS].start("dnsperf", *_dnsperf(mixed, "-l", "300", "-Q", "1000", "-v"))
-        node.nft("delete table ip cut")
-        bench.until_served(OURS, 0, "fresh")
-        wait_for(lambda: lookup(bench.clients[OURS], "witness") == "10.96.9.9", "the Services' list", 60, 0.2)
-        node.nft("add chain ip edgeproxy tampering")  # The agent answers with a rewrite, which removes it.
-        wait_for(
-            lambda: node.attempt("nft", "--check", "flush chain ip edgeproxy tampering").returncode,
-            "a rewrite",
-            60,
-            0.5,
-        )
-        asking.popen.send_signal(signal.SIGINT)
-        asking.popen.wait()
-        lost = "[Timeout]" in asking.output() or "\n> T " in asking.output()
-        bench.results.add(
-            2.0 if lost else max(map(float, _LATENCY.findall(asking.output()))), "dns-relist", OURS
-        )
-        api.delete(objects.service("witness"))
-        bench.time_a_change(OURS, 0, "usual")
+        bench.results.add(_undisturbed(bench, _slowest_in_a_relist, mixed), "dns-relist", OURS)
     agent.kill()

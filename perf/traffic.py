@@ -86,6 +86,6 @@ def unrouted_throughput(bench):
                 lambda mode=mode: ask(clients[mode], "10.96.0.20", 8080, timeout=0.2).client, "the Service"
             )
         bench.settle()
-        for _ in range(bench.rounds * _TURNS // 2):
+        for _ in range(bench.rounds * _TURNS * 2):
             for mode, client in clients.items():
                 bench.results.add(_gigabits(client, "10.96.0.20", _IPERF_PORT), "throughput", mode)

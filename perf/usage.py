@@ -38,6 +38,11 @@ def cpu_seconds(process):
     return time.clock_gettime(clock.value) + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
+def stolen_seconds():
+    """What the hypervisor has withheld from this machine's processors, since boot."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 class PeakMemory:
     """The kernel keeps the main process's peak. Children come and go, so the sum is sampled."""
 
