@@ -15,8 +15,8 @@ _DOCKER_USER = "DOCKER-USER"  # Docker moves itself to the top of FORWARD, but k
 _OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN})"  # The chains that every forwarded packet passes.
 
 _TRANSLATED = "-m conntrack --ctstate DNAT"
-_HOPS = (f"-i {HOP_LINK}", f"-o {HOP_LINK}")  # The node at a hop's far end translates nothing.
-_HOP_TO_POD = f"-i {HOP_LINK} -m addrtype ! --dst-type LOCAL"  # The DNS addresses' guard must still act.
+_FROM_HOP, _TO_HOP = f"-i {HOP_LINK}", f"-o {HOP_LINK}"  # The node at a hop's far end translates nothing.
+_HOP_TO_POD = f"{_FROM_HOP} -m addrtype ! --dst-type LOCAL"  # The DNS addresses' guard must still act.
 
 _NO_RULES: tuple[Result, str, str] = (
     "skipped",
@@ -38,10 +38,10 @@ def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Findings:
         yield _NO_NFT
     hops = agent.config.proxy.pod_network == "unrouted" or HOP_LINK in host.links
     effect = "Service traffic that no other rule accepts is lost."
+    needed = (_TRANSLATED, _FROM_HOP, _TO_HOP) if hops else (_TRANSLATED,)
     for program, dump in host.firewall.iptables.items():
-        place = _DOCKER_USER if f"\n:{_DOCKER_USER} " in dump else "FORWARD"
-        missing = [match for match in (_TRANSLATED, *_HOPS * hops) if not _accepts(dump, _OPEN, match)]
-        if "\n:FORWARD DROP " in dump and missing:
+        if "\n:FORWARD DROP " in dump and (missing := _unaccepted(dump, _OPEN, *needed)):
+            place = _DOCKER_USER if f"\n:{_DOCKER_USER} " in dump else "FORWARD"
             yield (
                 "warning",
                 f"The FORWARD policy of {program} is DROP. {effect}",
@@ -72,10 +72,11 @@ def docker(host: HostEvidence, agent: AgentEvidence) -> Findings:
     for program, dump in host.firewall.iptables.items():
         rules = []
         if bridges.intersection(_DOCKER_SHUTS_BRIDGE.findall(dump)):
-            shut_out = [each for each in (_TRANSLATED, _HOPS[0]) if not _accepts(dump, _DOCKER_USER, each)]
+            shut_out = _unaccepted(dump, _DOCKER_USER, _TRANSLATED, _FROM_HOP)
             rules += [f"-I {_DOCKER_USER} {match}" for match in shut_out]
         if bridges.intersection(_DOCKER_SHUTS_ADDRESS.findall(dump)):
-            rules += [f"-t raw -I PREROUTING {_HOP_TO_POD}"] * (not _accepts(dump, "PREROUTING", _HOP_TO_POD))
+            shut_out = _unaccepted(dump, "PREROUTING", _HOP_TO_POD)
+            rules += [f"-t raw -I PREROUTING {match}" for match in shut_out]
         if rules:
             yield (
                 "error",
@@ -119,10 +120,14 @@ def edgemesh(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _accepts(dump: str, chains: str, match: str) -> bool:
-    """`chains` is a pattern. A rule may accept other states beside DNAT."""
-    pattern = re.escape(match).replace("DNAT", r"\S*DNAT\S*")
-    return bool(re.search(f"^-A {chains} {pattern} -j ACCEPT$", dump, re.MULTILINE))
+def _unaccepted(dump: str, chains: str, *matches: str) -> list[str]:
+    """The matches that no rule accepts. `chains` is a pattern."""
+    missing = []
+    for match in matches:
+        pattern = re.escape(match).replace("DNAT", r"\S*DNAT\S*")  # A rule may accept other states too.
+        if not re.search(f"^-A {chains} {pattern} -j ACCEPT$", dump, re.MULTILINE):
+            missing.append(match)
+    return missing
 
 
 def _at_each_boot(commands: list[str]) -> str:
