@@ -123,16 +123,11 @@ class Bench:
 
     def settle(self):
         """Wait, for 20 s at most, until the machine is nearly idle."""
-
-        def idle_share():
-            ticks = [int(each) for each in Path("/proc/stat").read_text().partition("\n")[0].split()[1:9]]
-            return ticks[3], sum(ticks)
-
         for _ in range(1 if self.quick else 60):
-            idle, total = idle_share()
+            before = usage.machine_ticks()
             time.sleep(0.3)
-            idle_after, total_after = idle_share()
-            if idle_after - idle > 0.85 * (total_after - total):
+            spent = {kind: ticks - before[kind] for kind, ticks in usage.machine_ticks().items()}
+            if spent["idle"] > 0.85 * sum(spent.values()):
                 return
 
     def start_proxy(self, side, backend="nftables", *flags):

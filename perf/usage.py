@@ -38,9 +38,15 @@ def cpu_seconds(process):
     return time.clock_gettime(clock.value) + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
+def machine_ticks():
+    """How all processors have spent their time since boot."""
+    kinds = ("user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal")
+    return dict(zip(kinds, map(int, Path("/proc/stat").read_text().split()[1:9]), strict=True))
+
+
 def stolen_seconds():
     """What the hypervisor has withheld from this machine's processors, since boot."""
-    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+    return machine_ticks()["steal"] / os.sysconf("SC_CLK_TCK")
 
 
 class PeakMemory:
