@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
-from edgeproxy.lab import sandbox
+from edgeproxy.lab import pace, sandbox
 from perf import endurance, hub, queries, report, scale, services, traffic, uplink
 from perf.bench import Bench, Results
 
@@ -80,6 +81,7 @@ def main():
     )
     options = parser.parse_args()
     if not sandbox.inside():
+        os.environ[pace.VARIABLE] = "1"  # A longer wait would count a late answer as a good one.
         sandbox.reenter([sys.executable, "-m", "perf", *sys.argv[1:]])
     samples = SAMPLES.with_stem("perf-quick") if options.quick else SAMPLES
     samples.parent.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from edgeproxy.lab import sandbox
+from edgeproxy.lab import pace, sandbox
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,3 +23,9 @@ def pytest_configure(config):
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}:{ROOT / '.tools/bin'}"
         sandbox.reenter([sys.executable, "-m", "pytest", *config.invocation_params.args])
+    if config.option.timeout is None:
+        config.option.timeout = pace.scaled(float(config.getini("timeout")))
+
+
+def pytest_report_header():
+    return f"{pace.VARIABLE}={pace.slowdown():g}: the lab's time limits are stretched by that factor"

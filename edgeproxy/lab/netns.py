@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgeproxy.lab import sandbox
+from edgeproxy.lab.pace import scaled
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -43,7 +44,7 @@ class Process:
 
     def stop(self) -> int:
         self.popen.terminate()
-        return self.popen.wait(30)
+        return self.popen.wait(scaled(30))
 
     def kill(self) -> None:
         """As a container dies: the process and its children, at once."""
@@ -84,7 +85,7 @@ class Netns:
 
     def attempt(self, *command: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
         with self.entered():
-            return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+            return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=scaled(120))
 
     def run(self, *command: str | Path, stdin: str = "") -> str:
         done = self.attempt(*command, stdin=stdin)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from typing import NoReturn
 
+from edgeproxy.lab import pace
 from edgeproxy.runtime.errors import FatalError
 
 _MARKER = "EDGEPROXY_IN_SANDBOX"
@@ -35,9 +36,10 @@ def reenter(command: list[str]) -> NoReturn:
         raise FatalError(
             f"this system lets us make no namespaces ({trial.stderr.strip()}): try again with sudo"
         )
+    slowdown = pace.slowdown() if os.environ.get(pace.VARIABLE) else pace.measure()
     sys.stdout.flush()
     os.execve(
         unshare,
         ["unshare", *as_root, *private, "sh", "-c", _INIT, "sh", *command],
-        {**os.environ, _MARKER: "1", "PATH": path},
+        {**os.environ, _MARKER: "1", "PATH": path, pace.VARIABLE: f"{slowdown:g}"},
     )

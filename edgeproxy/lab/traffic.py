@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edgeproxy.lab.netns import Netns
+from edgeproxy.lab.pace import scaled
 
 REFUSED, SILENT, UNREACHABLE = "refused", "silent", "unreachable"
 
@@ -120,7 +121,7 @@ class Flow:
         self._unconnected: tuple[str, int] | None = (address, port)
 
     def ask(self, timeout: float = 1.0, size: int = 1) -> Reply:
-        self.socket.settimeout(timeout)
+        self.socket.settimeout(scaled(timeout))
         try:
             if self._unconnected:
                 self.socket.connect(self._unconnected)
