@@ -8,6 +8,7 @@ import socket
 import ssl
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,11 @@ class ApiError(RuntimeError):
 class ControlPlane:
     """Pass `netns` to a Lab as its cloud. One control plane can serve one Lab after another."""
 
-    def __init__(self, *apiserver_flags: str) -> None:
+    # These wait for a controller manager and for kubelets, which most labs do without.
+    disabled_admission = "ServiceAccount,TaintNodesByCondition"
+
+    def __init__(self, *apiserver_flags: str, users: Iterable[tuple[str, str]] = ()) -> None:
+        """`users` are names, each with its group. They get `tokens`."""
         self.folder = Path(tempfile.mkdtemp(prefix="control-", dir="/run"))
         self.netns = Netns("cloud", self.folder)
         self.token = secrets.token_hex(16)  # An administrator's.
@@ -45,7 +50,11 @@ class ControlPlane:
         self._connection: http.client.HTTPSConnection | None = None
         self._last_used = 0.0
         self.token_file.write_text(self.token)
-        (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+        groups = {"admin": "system:masters", **dict(users)}
+        self.tokens = {user: secrets.token_hex(16) for user in groups} | {"admin": self.token}
+        (self.folder / "tokens.csv").write_text(
+            "".join(f"{self.tokens[user]},{user},{user},{group}\n" for user, group in groups.items())
+        )
         self.netns.ip(f"address add {CLOUD_ADDRESS}/32 dev lo")
         self.netns.run(
             *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"),
@@ -75,14 +84,14 @@ class ControlPlane:
             *(f"--service-account-key-file={self.ca_file}", f"--service-account-signing-key-file={key}"),
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-cluster-ip-range={','.join(SERVICE_CIDRS)}",
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            f"--disable-admission-plugins={self.disabled_admission}",
             *self._apiserver_flags,
         )
         wait_for(self._ready, "kube-apiserver", seconds=120, every=0.1)
         return self.apiserver
 
-    def start_controller_manager(self, controllers: str) -> Process:
-        flags = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+    def start_controller_manager(self, controllers: str, *flags: str) -> Process:
+        flags += (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
         return self.netns.start(
             "controllers", "kube-controller-manager", *flags, f"--controllers={controllers}"
         )
