@@ -92,7 +92,8 @@ def read_reply(packet: bytes, query_id: bytes, asked: Question) -> Answer:
         if flags & m.TC:
             return Answer(rcode, flags=m.TC)  # It may be cut anywhere.
         records, authority, additional = (reader.section(count) for count in counts)
-        return Answer(rcode | reader.extended_rcode, records, authority, additional, flags & m.AD)
+        rcode |= reader.extended_rcode
+        return Answer(rcode, records, authority, additional, flags & m.AD, reader.has_opt)
     except (IndexError, struct.error):
         raise MalformedError("it ends early") from None
 
@@ -100,6 +101,7 @@ def read_reply(packet: bytes, query_id: bytes, asked: Question) -> Answer:
 class _Reader:
     def __init__(self, packet: bytes) -> None:
         self.extended_rcode = 0
+        self.has_opt = False
         self._packet = packet
         self._at = m.HEADER_SIZE
         self._names: dict[int, Name] = {}  # By offset, so that the records of a set share one owner.
@@ -120,7 +122,8 @@ class _Reader:
                 records.append(Record(owner, rtype, ttl, self._rdata(rtype, self._at + size)))
             else:
                 self._take(size)
-                self.extended_rcode |= ttl >> 24 << 4 if rtype == m.OPT else 0
+                if rtype == m.OPT:
+                    self.has_opt, self.extended_rcode = True, ttl >> 24 << 4
         return tuple(records)
 
     def _rdata(self, rtype: int, end: int) -> tuple[bytes | Name, ...]:

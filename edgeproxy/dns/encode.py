@@ -17,7 +17,8 @@ _BEFORE_ADDRESS = 2 + _RECORD.size  # A pointer to the owner, and the fixed fiel
 
 def pack_query(question: Question, edns: bool = True) -> bytes:
     # AD in a query asks the upstream to say whether it validated the answer (RFC 6840, section 5.7).
-    flags = m.RD | m.AD | (m.CD if question.checking_disabled else 0)
+    # A server that is too old for EDNS may drop a query with that bit, which was once reserved.
+    flags = m.RD | (m.AD if edns else 0) | (m.CD if question.checking_disabled else 0)
     name = b"".join(map(_label, question.name)) + b"\0"
     opt = _opt(m.NOERROR, question.dnssec_ok) if edns else b""
     return _HEADER.pack(flags, 1, 0, 0, edns) + name + struct.pack("!HH", question.type, m.IN) + opt

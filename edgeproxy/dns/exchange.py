@@ -14,13 +14,10 @@ from edgeproxy.runtime.config import HostPort
 _MAX_DATAGRAM = 4096  # Above the size that we offer, for servers that ignore it.
 
 
-async def exchange(upstream: HostPort, question: Question) -> Answer:
+async def exchange(upstream: HostPort, question: Question, edns: bool) -> Answer:
     """Raises OSError if the upstream cannot be reached. The caller sets the time limit."""
-    body = pack_query(question)
+    body = pack_query(question, edns)
     answer = await _over_udp(upstream, question, body)
-    if answer.rcode == m.FORMERR:  # From a server older than EDNS (RFC 6891, section 7).
-        body = pack_query(question, edns=False)
-        answer = await _over_udp(upstream, question, body)
     if not answer.flags & m.TC:
         return answer
     try:

@@ -37,6 +37,7 @@ class Answer(Struct, frozen=True, gc=False):
     authority: tuple[Record, ...] = ()
     additional: tuple[Record, ...] = ()
     flags: int = 0  # AA, AD or TC.
+    edns: bool = False  # Whether the upstream's reply had an OPT record.
 
 
 class Query(Struct, frozen=True, gc=False):

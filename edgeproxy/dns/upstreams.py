@@ -1,10 +1,12 @@
 """The upstreams for one suffix: which to ask, when to ask the next, and which lead back to us."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterable
 
 from edgeproxy.dns import message as m
+from edgeproxy.dns.edns import ask_either_way
 from edgeproxy.dns.exchange import exchange
 from edgeproxy.dns.message import Answer, Name, Question
 from edgeproxy.runtime.config import HostPort
@@ -13,9 +15,12 @@ from edgeproxy.runtime.problems import Problems
 PATIENCE = 1.0  # Seconds until the next upstream is asked as well. A satellite link needs 0.7.
 DEADLINE = 4.0  # Under the 5 s after which glibc and musl give up.
 PROBE_INTERVAL = 5.0
+EDNS_RETRY_INTERVAL = 600.0  # A router may be replaced, and keep its address.
 
 # Marks this process's probes. One that comes back as a query has gone round a loop.
 _PROBE_LABEL = os.urandom(8).hex()
+
+log = logging.getLogger(__name__)
 
 
 class Upstream:
@@ -24,6 +29,8 @@ class Upstream:
         self.own = False  # One of our own addresses.
         self.looping = False
         self.silent = False
+        self.edns_works: bool | None = None  # None until an exchange has shown it.
+        self.edns_doubted = False  # A plain query did better than one with EDNS, and a probe will tell why.
         self.probe_at: float | None = 0.0  # None while there is no doubt about it.
         self.probe_label = ""  # Of the probe under way, until that comes back to us.
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -87,15 +94,20 @@ class Upstreams:
         label = upstream.probe_label = os.urandom(8).hex()
         try:
             async with asyncio.timeout(DEADLINE):
-                await exchange(upstream.address, Question((label, _PROBE_LABEL, *self.suffix), m.A))
+                question = Question((label, _PROBE_LABEL, *self.suffix), m.A)
+                _, edns_works = await ask_either_way(upstream.address, question)
             cause = None
+            self._settle_edns(upstream, edns_works)
         except OSError as error:  # TimeoutError is one.
             cause = error.strerror or "no reply"
         if upstream not in self.members:
             return
         upstream.looping, upstream.silent = upstream.probe_label != label, cause is not None
-        in_doubt = upstream.looping or upstream.silent
-        upstream.probe_at = asyncio.get_running_loop().time() + PROBE_INTERVAL if in_doubt else None
+        now = asyncio.get_running_loop().time()
+        if upstream.looping or upstream.silent:
+            upstream.probe_at = now + PROBE_INTERVAL
+        else:
+            upstream.probe_at = now + EDNS_RETRY_INTERVAL if upstream.edns_works is False else None
         self._report_loop(upstream)
         message = cause and f"{cause}; other upstreams and stale answers are used until it is back"
         self._problems.set("UpstreamUnreachable", upstream.subject, message)
@@ -108,17 +120,46 @@ class Upstreams:
 
     async def _try(self, upstream: Upstream, question: Question) -> Answer | None:
         try:
-            answer = await exchange(upstream.address, question)
+            answer = await self._exchange(upstream, question)
         except OSError:
             self._doubt(upstream)
             return None
         upstream.silent = False
         return answer
 
+    async def _exchange(self, upstream: Upstream, question: Question) -> Answer:
+        if question.dnssec_ok and upstream.edns_works:
+            # A plain answer has no signatures, so one lost packet must not put it in the cache.
+            answer = await exchange(upstream.address, question, edns=True)
+            if answer.rcode not in (m.FORMERR, m.NOTIMP, m.BADVERS):
+                return answer
+        elif upstream.edns_works is False or (upstream.edns_doubted and not question.dnssec_ok):
+            return await exchange(upstream.address, question, edns=False)
+        answer, edns_works = await ask_either_way(upstream.address, question)
+        if edns_works is False:
+            upstream.edns_doubted = True
+            self._probe_soon(upstream)
+        return answer
+
+    def _settle_edns(self, upstream: Upstream, works: bool | None) -> None:
+        """`works` is what a probe found. It takes two failures to give up on EDNS that has worked."""
+        if works is None:  # It answers no probe usefully, so the queries' own evidence stands.
+            works = False if upstream.edns_doubted else None
+        elif not works and upstream.edns_works and not upstream.edns_doubted:
+            return
+        if works is False and upstream.edns_works is not False:
+            log.info("%s mishandles EDNS, so it is asked without", upstream.subject)
+        upstream.edns_works, upstream.edns_doubted = works, False
+
     def _doubt(self, upstream: Upstream) -> None:
         """A loop that forms later also shows as silence, because the question ends up waiting for itself."""
         upstream.silent = True
-        if upstream.probe_at is None:
+        self._probe_soon(upstream)
+
+    def _probe_soon(self, upstream: Upstream) -> None:
+        """Unless one is under way, or due within the usual interval."""
+        soon = asyncio.get_running_loop().time() + PROBE_INTERVAL
+        if upstream.probe_at is None or soon < upstream.probe_at < float("inf"):
             upstream.probe_at = 0.0
             self._want_probe()
 

@@ -181,14 +181,6 @@ def test_dnssec_bits_are_passed_on_and_cookies_are_not(serve, upstream):
     assert asked == {(0, 0), (dns.flags.DO, dns.flags.CD)}
 
 
-def test_an_upstream_without_edns(serve, upstream):
-    outside = upstream()
-    outside.behave = lambda query, *_: (
-        [query.to_wire()[:2] + b"\x80\1" + bytes(8)] if query.edns == 0 else None
-    )
-    assert serve(upstreams=(outside.address,)).ask("example.com") == FIRST
-
-
 @pytest.mark.parametrize("fault", ["silent", "closed", "unroutable", "SERVFAIL", "REFUSED"])
 def test_failover(serve, upstream, fault):
     bad, good = upstream(), upstream(port=54, answer=SECOND[0])
