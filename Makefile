@@ -9,6 +9,7 @@ SECONDS ?= 60
 DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
 	openssl procps prometheus systemd
+TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 PERF_PACKAGES := dnsperf iperf3
 
@@ -56,7 +57,7 @@ lock: .venv/development
 clean:
 	rm -rf .venv .tools build dist
 
-test-setup: .venv/development .tools/installed
+test-setup: .venv/development .tools/installed .tools/firewalls
 	@.ci/install-packages $(TEST_PACKAGES)
 	@# Compiled, as an installed agent is, even where Python is told to write no bytecode.
 	@$(BIN)/python -m compileall -q edgeproxy
@@ -79,3 +80,6 @@ $(BIN)/pip:
 .tools/installed: tests/install_tools.py | .venv/development
 	@$(BIN)/python $< $(CURDIR)/.tools
 	@touch $@
+
+.tools/firewalls: | .tools/installed
+	@.ci/unpack-packages $(CURDIR)/$@ firewalld ufw
