@@ -19,6 +19,10 @@ class Link(Struct, frozen=True):
     addresses: tuple[str, ...] = ()
     prefixes: tuple[str, ...] = ()  # The same, as "address/length".
     has_default_route: bool = False
+    default_routers: tuple[str, ...] = ()
+    carrier: bool = True
+    mac: bytes = b""  # Empty unless it is an Ethernet link, as Wi-Fi, bridges, bonds and VLANs are too.
+    gateway_addresses: tuple[str, ...] = ()  # Those of `addresses` that this node only holds for its group.
 
 
 class HostFacts(Struct, frozen=True):
@@ -30,6 +34,12 @@ class HostFacts(Struct, frozen=True):
 
     def link(self, name: str) -> Link | None:
         return next((link for link in self.links if link.name == name), None)
+
+    def has_carrier(self, link: Link) -> bool:
+        """A bridge keeps its own for as long as a pod or a virtual machine is on it, so its cables count."""
+        ports = (port for port in self.links if port.master == link.index)
+        cables = [port.carrier for port in ports if port.kind not in (*_POD_LINK_KINDS, "tun")]
+        return link.carrier and (not cables or any(cables))
 
     def outside_links(self, node_addresses: Iterable[str]) -> tuple[str, ...]:
         """The links on which other machines can reach this one: all but loopback and those to its pods."""

@@ -12,12 +12,15 @@ from edgeproxy.host.netlink import ADDRESS, LINK, ROUTE, Netlink
 # linux/if_link.h, if_addr.h and rtnetlink.h
 _LINK_HEADER, _ADDRESS_HEADER = struct.Struct("4xIII"), struct.Struct("BBBBI")
 _IFLA_IFNAME, _IFLA_MTU, _IFLA_MASTER, _IFLA_LINKINFO, _IFLA_INFO_KIND = 3, 4, 10, 18, 1
-_IFA_ADDRESS, _IFA_LOCAL, _IFA_CACHEINFO = 1, 2, 6
+_IFA_ADDRESS, _IFA_LOCAL, _IFA_CACHEINFO, IFA_RT_PRIORITY = 1, 2, 6, 9
+_IFLA_ADDRESS, _IFF_RUNNING, _ETHERNET = 1, 0x40, struct.pack("H", 1)
 _RTA_OIF, _RTA_GATEWAY = 4, 5
 _IFF_UP, _IFA_F_NODAD, _RT_SCOPE_LINK, _RT_TABLE_MAIN = 1, 2, 253, 254
 _IP_DOMAINS = (socket.AF_INET, socket.AF_INET6)
 
 FOR_EVER = 0xFFFFFFFF
+# A gateway address has no route, so its metric is harmless, and tells it from all other addresses.
+GATEWAY_METRIC = netlink.u32(4793)
 
 
 class Address(NamedTuple):
@@ -25,6 +28,10 @@ class Address(NamedTuple):
     address: str
     prefix_length: int
     attributes: dict[int, bytes]
+
+    @property
+    def is_gateway(self) -> bool:
+        return self.attributes.get(IFA_RT_PRIORITY) == GATEWAY_METRIC
 
 
 class DefaultRoute(NamedTuple):
@@ -60,7 +67,7 @@ def read_default_routes() -> list[DefaultRoute]:
 
 
 def read_facts() -> HostFacts:
-    addresses, defaults = read_addresses(), {route.link for route in read_default_routes()}
+    addresses, defaults = read_addresses(), read_default_routes()
     with Netlink() as kernel:
         bodies = kernel.dump(LINK, bytes(_LINK_HEADER.size))
     links = []
@@ -68,6 +75,7 @@ def read_facts() -> HostFacts:
         index, flags, _ = _LINK_HEADER.unpack_from(body)
         attributes = netlink.unpack(body[_LINK_HEADER.size :])
         own = [each for each in addresses if each.link == index]
+        routers = tuple(route.router for route in defaults if route.link == index)
         links.append(
             Link(
                 name=netlink.read_text(attributes[_IFLA_IFNAME]),
@@ -80,7 +88,11 @@ def read_facts() -> HostFacts:
                 master=_number(attributes, _IFLA_MASTER),
                 addresses=tuple(each.address for each in own),
                 prefixes=tuple(f"{each.address}/{each.prefix_length}" for each in own),
-                has_default_route=index in defaults,
+                has_default_route=bool(routers),
+                default_routers=routers,
+                carrier=bool(flags & _IFF_RUNNING),
+                mac=attributes.get(_IFLA_ADDRESS, b"") if body[2:4] == _ETHERNET else b"",
+                gateway_addresses=tuple(each.address for each in own if each.is_gateway),
             )
         )
     return HostFacts(tuple(links))
