@@ -255,7 +255,7 @@ class Dataplane:
         except BackendError as error:
             log.warning("cannot remove the rules of another back end: %s", error)
         if self._context.config.proxy.enabled:
-            sysctls.tune_conntrack()
+            sysctls.tune(self._context.config.sysctl_dir)
         self.programmed = True
         log.info("programmed %d frontends", self.frontend_count)
 

@@ -55,3 +55,4 @@ class Config(Struct, frozen=True):
     health_address: HostPort = ("0.0.0.0", 10256)
     metrics_address: HostPort = ("127.0.0.1", 10249)
     probe_dir: Path | None = None
+    sysctl_dir: Path | None = None
