@@ -1,5 +1,6 @@
 """Applies the nftables layout to the kernel."""
 
+import itertools
 import re
 import socket
 from collections.abc import Collection, Sequence
@@ -33,23 +34,25 @@ class NftablesBackend:
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
-        self._watch(layout.TABLE)
-        chains, sets = self._objects()
-        numbers = (int(found[1]) for name in chains + sets if (found := _GENERATION.match(name)))
-        fresh = Generation(
-            Layout(self._family, 1 + max(numbers, default=0)), self._inherit_tickets(sets, frontends)
+        taken = (
+            int(found[1]) for name in itertools.chain(*self._objects()) if (found := _GENERATION.match(name))
         )
+        following = Layout(self._family, 1 + max(taken, default=0))
         try:
+            # This comes first: it goes over a socket of its own, so it would pass for someone else's change.
+            requests.add_verdict_maps(self._domain, layout.TABLE, following.verdict_maps())
+            self._watch(layout.TABLE)
+            chains, sets = (
+                [name for name in names if not name.startswith(following.prefix)] for names in self._objects()
+            )
+            fresh = Generation(following, self._inherit_tickets(sets, frontends))
             self._change(fresh.layout.skeleton(pod_cidrs))
             for transaction in fresh.transactions((None, frontend) for frontend in frontends):
                 self._change(transaction)
             self._switch_to(fresh.layout)
         except BackendError:  # Retries must not pile up half-built generations.
             self._delete(
-                *(
-                    [name for name in names if name.startswith(fresh.layout.prefix)]
-                    for names in self._objects()
-                )
+                *([name for name in names if name.startswith(following.prefix)] for names in self._objects())
             )
             raise
         self._live = fresh
@@ -89,6 +92,8 @@ class NftablesBackend:
         for start in range(0, max(1, len(pending)), _TRIAL_BATCH):
             trial = Layout(self._family, 0, "edgeproxy-trial")
             script = trial.skeleton(())
+            if not pending:  # Learn now, and not at the first Service, that this kernel lacks a feature.
+                script += "".join(map(trial.add_picker, layout.SAMPLE_PICKERS))
             changes = ((None, frontend) for frontend in pending[start : start + _TRIAL_BATCH])
             script += "".join(Generation(trial, tickets.Tickets()).transactions(changes))
             self._nft.change(trial.table, script + trial.hooks(), dry=True)

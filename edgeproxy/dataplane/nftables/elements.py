@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from edgeproxy.dataplane.model import HOP_FLAG, Action, Balance, Change, Door, Frontend, Target, Verdict
-from edgeproxy.dataplane.nftables.layout import Layout, Picker
+from edgeproxy.dataplane.nftables.layout import Layout, Picker, slot_key
 from edgeproxy.dataplane.nftables.tickets import Tickets
 
 # libnftables takes about 2.7 KB for each element of a transaction, and a user namespace caps its size.
@@ -121,7 +121,7 @@ class Generation:
         if picker.ticketed:
             ticket_of: Callable[[Target], str] = lambda target: self._tickets.of(frontend, target)  # noqa: E731
             elements[f"{name}/tickets"] = {
-                f"{key} . {slot}": ticket_of(each) for slot, each in enumerate(targets)
+                f"{key} . {slot_key(slot)}": ticket_of(each) for slot, each in enumerate(targets)
             }
             elements[name] = {
                 f"{key} . {ticket_of(each)}": f"{each.address} . {each.port}" for each in targets
@@ -133,7 +133,8 @@ class Generation:
                 }
         else:
             elements[name] = {
-                f"{key} . {slot}": f"{each.address} . {each.port}" for slot, each in enumerate(targets)
+                f"{key} . {slot_key(slot)}": f"{each.address} . {each.port}"
+                for slot, each in enumerate(targets)
             }
         return f"goto {name}"
 

@@ -2,7 +2,7 @@
 
 Everything but the hooks and the affinity set belongs to a *generation*, named by a prefix such as `g7/`.
 A rewrite fills a new generation beside the live one, and then points the hooks at it. docs/architecture.md
-draws the packet path.
+draws the packet path, and lists what old kernels and old releases of nft cannot take.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,15 @@ MAX_AFFINITIES = 262144  # Pairs of client and endpoint. Past it, further client
 HOOKS = {"prerouting": -110, "output": -110, "postrouting": 90}
 
 _MARK = f"meta mark set meta mark | {MASQUERADE_MARK:#x}"
+
+# A frontend's targets are numbered, and a picker draws one of those *slots*. It keeps the number in the
+# packet's priority, the one scratch field that no network plugin has a claim on. It cannot look up the result
+# of `numgen` directly: a host's nft 0.9.8 aborts when it lists a map with a plain integer in its key.
+_FIRST_SLOT = 0xED9E0000  # A traffic class that nobody is likely to have made.
+
+
+def slot_key(slot: int) -> str:
+    return "{:x}:{:x}".format(*divmod(_FIRST_SLOT + slot, 1 << 16))
 
 
 def nft_family(family: Family) -> str:
@@ -39,6 +48,16 @@ class Picker(NamedTuple):
     @property
     def ticketed(self) -> bool:
         return bool(self.affinity_seconds or self.hops)
+
+
+# Between them, these use every kind of rule that a picker can have.
+SAMPLE_PICKERS = [
+    Picker(node_port, False, masquerade, 2, affinity_seconds, hops=bool(affinity_seconds))
+    for node_port, masquerade, affinity_seconds in (
+        (False, Masquerade.UNLESS_POD, 0),
+        (True, Masquerade.FROM_NODE, 60),
+    )
+]
 
 
 class Layout:
@@ -76,6 +95,15 @@ class Layout:
             f"add {kind} {self.table} {name} {{ {self._sets[name]} }}\n" for name, kind in kinds.items()
         )
 
+    def verdict_maps(self) -> dict[str, tuple[str, ...]]:
+        """Their names, and the types that their keys are made of."""
+        port, address = ("inet_proto", "inet_service"), "ipv6_addr" if self.ip == "ip6" else "ipv4_addr"
+        return {
+            name: (address, *port) if declaration.startswith(f"typeof {self._address_key}") else port
+            for name, declaration in self._sets.items()
+            if declaration.endswith(": verdict;")
+        }
+
     def skeleton(self, pod_cidrs: Sequence[str]) -> str:
         g, ip, door, port = self.prefix, self.ip, self._address_key, self._port_key
         to_node = f"fib daddr type local {ip} daddr != {self._loopback}"
@@ -98,7 +126,7 @@ class Layout:
                 }}
                 chain {g}outside {{
                     {door} vmap @{g}outside-addresses
-                    {door} @{g}addresses goto {g}services
+                    {door} vmap @{g}addresses
                     {to_node} {port} vmap @{g}outside-node-ports
                     goto {g}services
                 }}
@@ -113,6 +141,7 @@ class Layout:
                     goto {g}services
                 }}
                 chain {g}postrouting {{
+                    meta priority & ffff:0 == {slot_key(0)} meta priority set none
                     meta mark & {MASQUERADE_MARK:#x} != 0 meta mark set meta mark ^ {MASQUERADE_MARK:#x} masquerade fully-random
                     ct status dnat {ip} saddr . {ip} daddr @{g}hairpins masquerade fully-random
                 }}
@@ -142,8 +171,8 @@ class Layout:
 
     def add_picker(self, picker: Picker) -> str:
         name, ip = self.name(picker), self.ip
-        key = self._port_key if picker.node_port else self._address_key
-        draw = f"{key} . numgen random mod {picker.size}"
+        key = f"{self._port_key if picker.node_port else self._address_key} . meta priority"
+        draw = f"meta priority set numgen random mod {picker.size} offset {_FIRST_SLOT}"
         masquerade = {
             Masquerade.NEVER: "",
             Masquerade.ALWAYS: _MARK,
@@ -151,35 +180,35 @@ class Layout:
             Masquerade.FROM_NODE: f"fib saddr type local {_MARK}",
         }[picker.masquerade]
         if not picker.ticketed:
-            self._sets[name] = f"typeof {draw} : {ip} daddr . th dport;"
+            self._sets[name] = f"typeof {key} : {ip} daddr . th dport;"
             return f"""
                 {self.declare([f"{self.prefix}pods", name])}
                 table {self.table} {{
                     chain {name} {{
                         {masquerade}
-                        dnat {ip} to {draw} map @{name}
+                        {draw} dnat {ip} to {key} map @{name}
                     }}
                 }}
             """
-        # Here one choice feeds several lookups. It is kept as the target's *ticket* in the packet's
-        # priority, the one scratch field that no network plugin has a claim on.
-        ticket, client = f"{key} . meta priority", f"{ip} saddr . meta priority"
+        # Here one choice feeds several lookups, and may be remembered. So the slot is exchanged for the
+        # target's *ticket*, which stays the same when other targets come and go.
+        client = f"{ip} saddr . meta priority"
+        take_ticket = f"meta priority set {key} map @{name}/tickets"
         maps = {
-            name: f"typeof {ticket} : {ip} daddr . th dport;",
-            f"{name}/tickets": f"typeof {draw} : meta priority;",
+            name: f"typeof {key} : {ip} daddr . th dport;",
+            f"{name}/tickets": f"typeof {key} : meta priority;",
         }
         recall = remember = take_hop = ""
         if picker.affinity_seconds:
-            # `numgen inc mod 1 offset N` is the constant N, which nft before 1.0.9 cannot concatenate.
             recall = "\n".join(
-                f"meta priority set {key} . numgen inc mod 1 offset {slot} map @{name}/tickets"
+                f"meta priority set {slot_key(slot)} {take_ticket}"
                 f" {client} @{AFFINITY_SET} goto {name}/deliver"
                 for slot in range(picker.size)
             )
             remember = f"update @{AFFINITY_SET} {{ {client} timeout {picker.affinity_seconds}s }}"
         if picker.hops:
-            maps[f"{name}/hops"] = f"typeof {ticket} : ct mark;"
-            take_hop = f"ct mark set {ticket} map @{name}/hops meta mark set ct mark"
+            maps[f"{name}/hops"] = f"typeof {key} : ct mark;"
+            take_hop = f"ct mark set {key} map @{name}/hops meta mark set ct mark"
         self._sets |= maps
         return f"""
             {self.declare([f"{self.prefix}pods", AFFINITY_SET, *maps])}
@@ -187,12 +216,12 @@ class Layout:
                 chain {name}/deliver {{
                     {remember}
                     {take_hop}
-                    dnat {ip} to {ticket} map @{name}
+                    dnat {ip} to {key} map @{name}
                 }}
                 chain {name} {{
                     {masquerade}
                     {recall}
-                    meta priority set {draw} map @{name}/tickets goto {name}/deliver
+                    {draw} {take_ticket} goto {name}/deliver
                 }}
             }}
         """

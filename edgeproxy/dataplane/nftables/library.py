@@ -1,11 +1,16 @@
 """The system's libnftables, through ctypes."""
 
 import ctypes
+import os
+import re
 from functools import cache
 
 from edgeproxy.dataplane.backend import BackendError
 
 ANCHOR_SET = "anchor"
+
+_LOCATED_ERROR = re.compile(r"^\S+:(\d+):(\d+)-(\d+): Error: (.*)", re.MULTILINE)
+_MAX_QUOTE = 200  # Characters. One statement may list a thousand elements.
 
 
 @cache
@@ -17,12 +22,14 @@ def _load() -> ctypes.CDLL:
     context = ctypes.c_void_p
     for name, result, arguments in (
         ("nft_ctx_new", context, [ctypes.c_uint32]),
+        ("nft_ctx_free", None, [context]),
         ("nft_ctx_buffer_output", ctypes.c_int, [context]),
         ("nft_ctx_buffer_error", ctypes.c_int, [context]),
         ("nft_ctx_get_output_buffer", ctypes.c_char_p, [context]),
         ("nft_ctx_get_error_buffer", ctypes.c_char_p, [context]),
         ("nft_ctx_set_dry_run", None, [context, ctypes.c_bool]),
         ("nft_run_cmd_from_buffer", ctypes.c_int, [context, ctypes.c_char_p]),
+        ("nft_run_cmd_from_filename", ctypes.c_int, [context, ctypes.c_char_p]),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -34,9 +41,7 @@ class Nft:
 
     def __init__(self) -> None:
         self._library = _load()
-        self._context = self._library.nft_ctx_new(0)
-        self._library.nft_ctx_buffer_output(self._context)
-        self._library.nft_ctx_buffer_error(self._context)
+        self._context = self._new_context()
 
     def change(self, table: str, script: str, *, dry: bool = False) -> None:
         """One transaction on one table. A dry one is checked by the kernel, and then undone.
@@ -58,6 +63,37 @@ class Nft:
         output: bytes = library.nft_ctx_get_output_buffer(context)
         errors: bytes = library.nft_ctx_get_error_buffer(context)
         if failed:
-            lines = [line.strip()[:200] for line in errors.decode(errors="replace").splitlines()[:2]]
-            raise BackendError(", in: ".join(filter(None, lines)) or "the transaction failed")
+            first = errors.decode(errors="replace").partition("\n")[0].removeprefix("Error: ")
+            raise BackendError(self._locate(script) or first[:_MAX_QUOTE] or "the transaction failed")
         return output.decode(errors="replace")
+
+    def _locate(self, script: str) -> str:
+        """The first error of a dry run, with its statement. It is "" if only a real run fails.
+
+        For a script in a buffer, libnftables always quotes the first line. For a file it gives the right one.
+        """
+        library, context = self._library, self._new_context()
+        try:
+            with os.fdopen(os.memfd_create("script"), "w") as file:
+                print(script, file=file, flush=True)
+                library.nft_ctx_set_dry_run(context, True)
+                library.nft_run_cmd_from_filename(context, f"/proc/self/fd/{file.fileno()}".encode())
+            found = _LOCATED_ERROR.search(library.nft_ctx_get_error_buffer(context).decode(errors="replace"))
+        except OSError:
+            return ""
+        finally:
+            library.nft_ctx_free(context)
+        if not found:
+            return ""
+        number, first, last = map(int, found.groups()[:3])
+        line = "".join(script.split("\n")[number - 1 : number])
+        statement = line.strip()
+        if len(statement) > _MAX_QUOTE:
+            statement = f"{statement[: _MAX_QUOTE // 2]} ... {line[first - 1 : last][: _MAX_QUOTE // 2]}"
+        return f"{found[4][:_MAX_QUOTE]}, in: {statement}"
+
+    def _new_context(self) -> int:
+        context: int = self._library.nft_ctx_new(0)
+        self._library.nft_ctx_buffer_output(context)
+        self._library.nft_ctx_buffer_error(context)
+        return context

@@ -19,7 +19,7 @@ def test_nftables_is_restored(world):
     def edit_element():
         listing = node.run("nft", "list", "table", "ip", "edgeproxy")
         target = f"ip edgeproxy {re.search(rf'{service.ip} . tcp . 80 : goto ([^, ]+)', listing)[1].strip()}"
-        key = f"{service.ip} . tcp . 80 . 0"
+        key = f"{service.ip} . tcp . 80 . ed9e:0"
         return f"delete element {target} {{ {key} }}; add element {target} {{ {key} : {wrong} . 8080 }}"
 
     for count, damage in enumerate(
