@@ -1,22 +1,23 @@
 """Chooses a back end, and removes what the others left."""
 
 import logging
+from collections.abc import Iterator
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
+from edgeproxy.dataplane.iptables import flavour
 from edgeproxy.dataplane.iptables.backend import IptablesBackend
 from edgeproxy.dataplane.nftables import backend as nftables
 from edgeproxy.runtime.errors import FatalError
 
 _FLAVOURS = {"iptables": "nft", "iptables-legacy": "legacy"}
-_PREFERRED = ("nftables", *_FLAVOURS)
 
 log = logging.getLogger(__name__)
 
 
 def choose(wanted: str) -> tuple[str, dict[Family, Backend]]:
     refusals = []
-    for name in _PREFERRED if wanted == "auto" else (wanted,):
+    for name in _in_order_of_preference() if wanted == "auto" else (wanted,):
         try:
             backends = _open(name)
             backends[4].try_out(())
@@ -27,6 +28,13 @@ def choose(wanted: str) -> tuple[str, dict[Family, Backend]]:
         log.info("back end: %s, %s%s", name, why, f" ({'; '.join(refusals)})" if refusals else "")
         return name, backends
     raise FatalError(f"cannot program the kernel. {'; '.join(refusals)}")
+
+
+def _in_order_of_preference() -> Iterator[str]:
+    yield "nftables"
+    used, evidence = flavour.of_host()  # Only now, since it reads all of the host's rules.
+    log.info("taking this host's iptables to be %s: %s", used, evidence)
+    yield from sorted(_FLAVOURS, key=lambda name: _FLAVOURS[name] != used)
 
 
 def remove_rules(keep: str = "") -> list[str]:

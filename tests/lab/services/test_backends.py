@@ -6,10 +6,13 @@ import struct
 
 import pytest
 
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.nftables.library import Nft
 from edgeproxy.lab import objects
+from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import REFUSED, who_answers
-from edgeproxy.lab.waiting import wait_for
+from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab.services.world import BACKENDS, World, nft_rules, reaches
 
 
@@ -75,6 +78,57 @@ def test_auto_falls_back_and_says_why(world):
     assert refused.output().splitlines()[-1].endswith("is missing: install the package nftables")
 
 
+@pytest.mark.parametrize("evidence", ["the kubelet's hint", "the firewall alone"])
+def test_auto_takes_the_iptables_that_the_host_uses(world, evidence):
+    node, service = world.node, world.service("remote1")
+    (world.lab.folder / "libnftables.so.1").write_text("not a library")
+    broken = {"LD_LIBRARY_PATH": str(world.lab.folder)}
+    world.start("iptables").stop()  # Our own rules in the other flavour are no evidence.
+    for chain in ("INPUT", "FORWARD"):
+        node.run("iptables-legacy", "-P", chain, "DROP")
+    if evidence == "the kubelet's hint":
+        node.run("iptables-legacy", "-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
+        for number in range(5):
+            node.run("iptables-nft", "-A", "OUTPUT", "-d", f"192.0.2.{number}", "-j", "DROP")
+    assert "back end: iptables-legacy," in world.start("auto", env=broken).output()
+    wait_equal(lambda: lookup(world.pod, service.name, timeout=1), service.ip)
+    service.reaches(world.outsider, "remote1", "node")
+    assert "EDGEPROXY" not in node.run("iptables-nft-save")
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("ip daddr @nowhere drop", "No such file or directory"),
+        ("meta mark 1 frobnicate", "syntax error"),
+        ("ct state new masquerade", "Operation not supported"),  # Only the kernel can tell.
+    ],
+)
+def test_an_nftables_error_names_the_statement_at_fault(lab, statement, cause):
+    script = f"""
+        table ip test {{
+            chain input {{
+                type filter hook input priority 0;
+                meta mark 2 accept
+                {statement}
+                meta mark 3 accept
+            }}
+        }}
+    """
+    with lab.cloud.entered(), pytest.raises(BackendError, match=f"{cause}.*, in: {statement}$"):
+        Nft().change("ip test", script)
+    assert lab.cloud.run("nft", "list", "ruleset") == ""
+
+
+def test_an_error_among_many_elements_is_short_and_names_the_element(lab):
+    addresses = [f"10.0.0.{number}" for number in range(256)]
+    script = f"add set ip test s {{ typeof ip saddr; }}\nadd element ip test s {{ {','.join(addresses)} }}"
+    with lab.cloud.entered(), pytest.raises(BackendError) as raised:
+        (nft := Nft()).change("ip test", script)
+        nft.change("ip test", script.replace("add element", "delete element").replace(".200,", ".200/31,"))
+    assert re.search(r"in: delete element ip test s .{0,100} \.\.\. 10.0.0.200/31$", str(raised.value))
+
+
 def test_a_set_from_a_newer_nft_does_no_harm(world):
     """kubernetes/kubernetes#136786"""
     service = world.service("remote1")
@@ -131,6 +185,18 @@ def test_the_rule_set_does_not_grow_with_the_services(world):
     add(20)[-2].reaches(world.pod, "local1 remote1", family=6)
     assert size() == few
     assert "someone else" not in agent.output()
+
+
+def test_the_drawn_slot_does_not_reach_the_nodes_queues(world):
+    service = world.service("remote1 remote2")
+    world.start("nftables")
+    world.node.nft(
+        "table inet test { chain last { type filter hook postrouting priority 500;"
+        " ct status dnat meta priority != none drop; }; }"
+    )
+    for client in (world.node, world.pod):
+        for family in (4, 6):
+            service.reaches(client, "remote1 remote2", protocol="udp", family=family)
 
 
 def test_an_iptables_update_leaves_other_chains_alone(world):
