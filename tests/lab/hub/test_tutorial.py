@@ -56,8 +56,6 @@ def test_a_pod_in_each_group_reaches_only_its_own_replicas_by_name(cloud, lab):
     until(lambda: "apply the CRDs" in hub.output(), "the hub to miss its CRDs")
     cloud.install_crds()
     cloud.start_controller_manager(CONTROLLERS)
-    flags = (f"--kubeconfig={cloud.kubeconfig}", "--leader-elect=false", "--secure-port=0")
-    cloud.netns.start("scheduler", "kube-scheduler", *flags)
     park_a, park_b = lab.site("park-a"), lab.site("park-b")
     kubelets = Kubelets(cloud, [park_a.node("a1"), park_a.node("a2"), park_b.node("b1")])
     for node in lab.nodes:
@@ -67,6 +65,9 @@ def test_a_pod_in_each_group_reaches_only_its_own_replicas_by_name(cloud, lab):
     cloud.kubectl("apply", *(f"--filename={TUTORIAL / name}.yaml" for name in ("groups", "shop", "clients")))
     until(lambda: status("shop").get("waitingFor", "").startswith("park-a"), "park-b to be held back")
     assert cloud.find("/apis/apps/v1/namespaces/default/deployments/web-park-b") is None
+    # Only now, so that park-a's pods could not start, and end the wait before it was seen.
+    flags = (f"--kubeconfig={cloud.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+    cloud.netns.start("scheduler", "kube-scheduler", *flags)
     eventually(lambda: status("shop").get("phase"), "Available")
     assert row("nodegroups", "park-a", 2) == ["2/2", "Available"]
     assert row("edgeapplications", "shop", 3) == ["6/6", "2/2", "Available"]

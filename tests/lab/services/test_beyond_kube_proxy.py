@@ -68,22 +68,38 @@ def test_every_quick_connect_is_refused_at_once(world, backend):
     assert {ask(world.pod, service.ip, 80, timeout=0.9).server for _ in range(50)} == {REFUSED}
 
 
-def test_a_rule_update_does_not_wait_for_a_sweep(world):
+# Loaded into the agent. While the file `hold` exists, a sweep stops at its first stale flow and says so.
+HOLDING_SWEEPS = """
+import pathlib, time
+from edgeproxy.dataplane.stale_flows import Sweep
+
+here, is_stale = pathlib.Path(__file__).parent, Sweep.is_stale
+
+def held(sweep, flow):
+    while (stale := is_stale(sweep, flow)) and (here / "hold").exists():
+        (here / "held").touch()
+        time.sleep(0.02)
+    return stale
+
+Sweep.is_stale = held
+"""
+
+
+def test_a_rule_update_does_not_wait_for_a_sweep(world, tmp_path):
     """kubernetes/kubernetes#135323"""
     busy, other = world.service("remote1"), world.service("remote1")
-    world.start("nftables")
-    with world.pod.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_UDP) as raw:
-        for port in range(1024, 21024):
-            raw.sendto(port.to_bytes(2) + bytes([0, 80, 0, 8, 0, 0]), (busy.ip, 0))
-
-    def flows():
-        return int(world.node.run("conntrack", "-C"))
-
-    busy.back("remote2")
-    wait_for(lambda: flows() < 19_900, "the sweep to begin")
-    other.back("remote2")
-    wait_equal(lambda: ask(world.pod, other.ip, 80).server, "remote2")
-    assert flows() > 1000, "the sweep should still be under way"
+    (tmp_path / "sitecustomize.py").write_text(HOLDING_SWEEPS)
+    world.start("nftables", env={"PYTHONPATH": str(tmp_path)})
+    with busy.flow(world.pod) as flow:
+        assert flow.ask(PATIENT).server == "remote1"
+        (tmp_path / "hold").touch()
+        busy.back("remote2")
+        wait_for((tmp_path / "held").exists, "the sweep to reach the stale flow")
+        other.back("remote2")
+        other.reaches(world.pod, "remote2")
+        assert flow.ask(PATIENT).server == "remote1", "the sweep is still under way"
+        (tmp_path / "hold").unlink()
+        wait_equal(lambda: flow.ask(BRIEF).server, "remote2")
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def test_a_quiet_watch_that_ends_on_time_is_no_failure(api, relay, start_feed, m
     monkeypatch.setattr(reflector, "GUARD_WATCH_SECONDS", (2, 2))
     small_cluster(api)
     feed = start_feed(api.netns, relay.source).wait_connected()
-    feed.wait(lambda: relay.count("services", "watch") == 2, "the next watch")
+    feed.wait(lambda: relay.count("services", "watch") >= 2, "the next watch")
     assert (relay.count("services", "list"), relay.count("namespaces", "watch"), caplog.text) == (1, 1, "")
 
 
