@@ -9,12 +9,15 @@ from itertools import product
 import pytest
 
 from edgeproxy.lab import objects
+from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.network import Lab
+from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.traffic import REFUSED, SILENT, Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab.services import packets
 from tests.lab.services.scenarios import ETP, EVERY, ITP, SCENARIOS
 from tests.lab.services.world import BACKENDS, BRIEF, PATIENT, World, reaches
+from tests.vm import guest
 
 PROXIES = [
     pytest.param(name, marks=pytest.mark.xdist_group(f"parity-{name}")) for name in (*BACKENDS, "kube-proxy")
@@ -23,10 +26,13 @@ STICKY = {"sessionAffinity": "ClientIP"}
 
 
 @pytest.fixture(scope="module", params=PROXIES)
-def world(request, shared_control_plane):
-    shared_control_plane.reset()
-    with Lab(shared_control_plane.netns) as lab:
-        made = World(lab, shared_control_plane)
+def world(request):
+    api = None
+    if request.param == "kube-proxy" or not guest.inside():  # An emulated API server takes minutes to start.
+        api = request.getfixturevalue("shared_control_plane")
+        api.reset()
+    with Lab(api and api.netns) as lab:
+        made = World(lab, api or ManifestFolder(lab.folder / "manifests"))
         made.prepared = {name: made.service(each.endpoints, **each.spec) for name, each in SCENARIOS.items()}
         made.start(request.param)
         for family in (4, 6):
@@ -161,9 +167,9 @@ def test_affinity_spans_frontends_and_follows_eligibility(world, family):
 
 
 def test_affinity_ends_after_its_timeout(world):
-    service = world.service(
-        "local1 local2 remote1 remote2", **STICKY, sessionAffinityConfig={"clientIP": {"timeoutSeconds": 1}}
-    )
+    seconds = round(scaled(1))  # A round of questions must fit in it.
+    timeout = {"clientIP": {"timeoutSeconds": seconds}}
+    service = world.service("local1 local2 remote1 remote2", **STICKY, sessionAffinityConfig=timeout)
     wait_for(lambda: ask(world.pod, service.ip, 80, timeout=BRIEF).client, "the Service")
     sources = [f"{world.pod.prefixes[0]}{number}" for number in range(100, 116)]
     world.pod.ip(*(f"address add {source}/24 dev eth0" for source in sources))
@@ -175,7 +181,7 @@ def test_affinity_ends_after_its_timeout(world):
         ]
 
     before = wait_for(lambda: (seen := choices()) == choices() and seen, "every client to stick")
-    wait_for(lambda: choices() != before, "a client to be moved", every=1.3)
+    wait_for(lambda: choices() != before, "a client to be moved", every=seconds + 0.3)
 
 
 def test_affinity_holds_under_a_local_policy(world):
@@ -279,7 +285,7 @@ def test_connections_outlive_their_endpoint(world):
 
 
 def test_sctp_is_translated(world):
-    """This kernel has no SCTP sockets, so only an association's first packet is sent."""
+    """Not every kernel has SCTP sockets, so this sends a first packet only. tests/vm does the rest."""
     service, server = world.service("remote1"), world.hosts["remote1"]
     sctp = {"name": "sctp", "protocol": "SCTP"}
     world.source.apply(

@@ -1,0 +1,23 @@
+"""A pytest plugin. Whatever rules a test leaves on a node, Debian 11's nft must list them without a crash."""
+
+import pytest
+
+from edgeproxy.lab.network import Lab
+from tests.vm import debian
+
+
+@pytest.fixture(scope="session", autouse=True)
+def old_nft_lists_every_nodes_rules():
+    close = Lab.close
+
+    def list_and_close(lab):
+        nodes = [node for node in lab.nodes if node.path.exists()]
+        crashed = [
+            node.name for node in nodes if node.attempt(*debian.nft(11), "list", "ruleset").returncode < 0
+        ]
+        close(lab)
+        assert not crashed, f"nft 0.9.8 crashes on the rules of {crashed}"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lab, "close", list_and_close)
+        yield
