@@ -75,6 +75,15 @@ def _label_key(text: str) -> str:
     return text
 
 
+def _link_name(text: str) -> str:
+    """By the kernel's rule."""
+    if not 0 < len(text.encode(errors="replace")) < 16 or any(
+        each in "/:" or each.isspace() for each in text
+    ):
+        raise ValueError(f"{text!r} is not the name of a link, such as eth1")
+    return text
+
+
 def _url(text: str) -> str:
     parts = urlsplit(text)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -86,6 +95,7 @@ OWN_ADDRESS = Value("addr", _own_address)
 CIDRS = Value("cidr[,cidr]", _cidrs)
 DOMAIN = Value("domain", _domain)
 LABEL = Value("key", _label_key)
+LINK = Value("name", _link_name)
 LISTEN = Value("addr:port", _host_port)
 SCOPE = Value("tiers", parse_tiers)
 STUB_DOMAIN = Value("suffix=addr[,addr]", _stub_domain)

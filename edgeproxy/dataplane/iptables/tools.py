@@ -26,9 +26,17 @@ class Tools:
             raise BackendError(f"{self.name}-restore is missing: install the package iptables")
         self._save, self._restore = save, restore
 
-    def save(self) -> str:
-        """All tables at once: naming a legacy table would load it."""
-        return "" if self.legacy and not self._loaded_tables.exists() else self._run([self._save], "")
+    def has_loaded(self, table: str) -> bool:
+        """Whether the kernel has this legacy table."""
+        try:
+            return table in self._loaded_tables.read_text().split()
+        except OSError:
+            return False
+
+    def save(self, table: str = "") -> str:
+        """By default all tables. Naming a legacy table loads it."""
+        command = [self._save, "--table", table] if table else [self._save]
+        return "" if self.legacy and not self._loaded_tables.exists() else self._run(command, "")
 
     def restore(self, script: str) -> None:
         self._run([self._restore, "--noflush", "--wait", str(_LOCK_WAIT_SECONDS)], script)
