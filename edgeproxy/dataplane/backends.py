@@ -7,6 +7,7 @@ from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.iptables import flavour
 from edgeproxy.dataplane.iptables.backend import IptablesBackend
+from edgeproxy.dataplane.marks import DEFAULT_MARKS, Marks
 from edgeproxy.dataplane.nftables import backend as nftables
 from edgeproxy.runtime.errors import FatalError
 
@@ -15,11 +16,11 @@ _FLAVOURS = {"iptables": "nft", "iptables-legacy": "legacy"}
 log = logging.getLogger(__name__)
 
 
-def choose(wanted: str) -> tuple[str, dict[Family, Backend]]:
+def choose(wanted: str, marks: Marks) -> tuple[str, dict[Family, Backend]]:
     refusals = []
     for name in _in_order_of_preference() if wanted == "auto" else (wanted,):
         try:
-            backends = _open(name)
+            backends = _open(name, marks)
             backends[4].try_out(())
         except BackendError as error:
             refusals.append(f"{name}: {error}")
@@ -53,7 +54,7 @@ def remove_rules(keep: str = "") -> list[str]:
     return removed
 
 
-def _open(name: str) -> dict[Family, Backend]:
+def _open(name: str, marks: Marks = DEFAULT_MARKS) -> dict[Family, Backend]:
     if name == "nftables":
-        return nftables.open_backends()
-    return {family: IptablesBackend(family, _FLAVOURS[name]) for family in FAMILIES}
+        return nftables.open_backends(marks)
+    return {family: IptablesBackend(family, _FLAVOURS[name], marks) for family in FAMILIES}

@@ -5,6 +5,7 @@ import gc
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address, ip_network
 from typing import Any
 
 from pyroute2 import NetlinkError
@@ -12,23 +13,25 @@ from pyroute2.netlink import NETLINK_NETFILTER, NLM_F_ACK, NLM_F_REQUEST
 from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple, nfct_msg
 
 from edgeproxy.cluster.records import Family
-from edgeproxy.dataplane.model import HOP_FLAG, MAX_HOP_ID, Door
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import TUNNEL_RANGES, Door
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
 from edgeproxy.host.netlink import Netlink
 
 _DELETE = 1 << 8 | 2  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_DELETE
 _SEEN_REPLY = 2  # IPS_SEEN_REPLY
+_TUNNELS = {family: ip_network(cidr) for family, cidr in TUNNEL_RANGES.items()}
 _PROTOCOLS = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
 # Each dump walks the kernel's whole table, but parsing an entry here costs far more than skipping it there.
 _MAX_DUMPS_BY_PORT = 8
 
 
-def delete_stale(sweep: Sweep) -> int:
+def delete_stale(sweep: Sweep, marks: Marks) -> int:
     """Return how many flows went. It blocks, so call it in a thread."""
     try:
         with _cycles_collected():
             families = {door.family for door in sweep.doors}
-            return sum(asyncio.run(_sweep_family(sweep, family)) for family in families)
+            return sum(asyncio.run(_sweep_family(sweep, family, marks)) for family in families)
     except NetlinkError as error:
         raise OSError(error.code, error.args[-1]) from error
 
@@ -60,7 +63,7 @@ def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, An
         yield {"status": 0, "status_mask": _SEEN_REPLY}
 
 
-async def _sweep_family(sweep: Sweep, family: Family) -> int:
+async def _sweep_family(sweep: Sweep, family: Family, marks: Marks) -> int:
     domain = socket.AF_INET6 if family == 6 else socket.AF_INET
     deleted = 0
     async with AsyncNFCTSocket(nfgen_family=domain) as reader:
@@ -68,19 +71,19 @@ async def _sweep_family(sweep: Sweep, family: Family) -> int:
             for wanted in _filters(sweep, family, domain):
                 async for entry in await reader.dump(**wanted):
                     asked = NFCTAttrTuple.from_netlink(domain, entry.get_attr("CTA_TUPLE_ORIG"))
-                    if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family)):
+                    if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family, marks)):
                         deleted += _delete(deleter, entry, asked)
     return deleted
 
 
-def _flow(entry: Any, asked: Any, family: Family) -> Flow:
+def _flow(entry: Any, asked: Any, family: Family, marks: Marks) -> Flow:
     reply = NFCTAttrTuple.from_netlink(asked.family, entry.get_attr("CTA_TUPLE_REPLY"))
-    mark = entry.get_attr("CTA_MARK") or 0
+    hop = marks.hop_of(entry.get_attr("CTA_MARK") or 0)
     return Flow(
         Door(family, asked.daddr, _PROTOCOLS[asked.proto], asked.dport),
         reply.saddr,
         reply.sport,
-        hop=mark & MAX_HOP_ID if mark & HOP_FLAG else 0,
+        hop=hop if hop and ip_address(reply.daddr) in _TUNNELS[family] else 0,  # Else the mark is another's.
         replied=bool(entry.get_attr("CTA_STATUS") & _SEEN_REPLY),
     )
 

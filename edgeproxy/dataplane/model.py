@@ -7,13 +7,11 @@ from msgspec import Struct
 
 from edgeproxy.cluster.records import Family, Key
 
-MASQUERADE_MARK = 0x4000  # kube-proxy's bit, which network plugins already keep clear of.
-
-# Packets of a flow that takes a hop carry the mark HOP_FLAG | id, under HOP_MASK, when they are routed.
-HOP_FLAG, HOP_MASK = 0x1000, 0x1FFF
 MAX_HOP_ID = 0x0FFF
 HOP_LINK = "edgeproxy-hop"
 HOP_PORT = 4793  # UDP. Clear of the 4789 and 8472 that network plugins use for VXLAN.
+# Nodes' addresses inside the tunnel: a reserved range, which no LAN uses, and a unique local one (RFC 4193).
+TUNNEL_RANGES: dict[Family, str] = {4: "240.0.0.0/5", 6: "fd65:6467:6570::/48"}
 
 DNS_LINK = "edgeproxy0"
 
@@ -83,6 +81,15 @@ class Frontend(Struct, frozen=True, gc=False):
 Change: TypeAlias = tuple[Frontend | None, Frontend | None]  # (old, new) at one door.
 
 
+class HopRules(Struct, frozen=True):
+    own: tuple[str, str]  # This node's tunnel addresses: IPv4's, then IPv6's.
+    peers: tuple[str, ...]  # Who may send to HOP_PORT.
+    ids: tuple[int, ...]  # Those that a flow may carry. Never empty.
+
+    def own_address(self, family: Family) -> str:
+        return self.own[family == 6]
+
+
 class HostRules(Struct, frozen=True):
     """The rules that belong to the node, and to no Service."""
 
@@ -90,4 +97,4 @@ class HostRules(Struct, frozen=True):
     dns_untracked: bool = True
     outside_links: tuple[str, ...] = ()  # DNS queries that arrive on these are dropped.
     health_check_ports: tuple[int, ...] = ()
-    hop_peers: tuple[str, ...] | None = None  # Who may send to HOP_PORT. None: hops are off.
+    hops: HopRules | None = None  # None: hops are off.

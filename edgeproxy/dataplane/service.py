@@ -9,7 +9,8 @@ from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends, dns_link
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.health_checks import HealthChecks
-from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HostRules
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HopRules, HostRules
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.sweeper import Sweeper
 from edgeproxy.dataplane.writer import Writer
@@ -46,7 +47,9 @@ class Dataplane:
         self._context, self._host = context, host
         self._wakeup = Wakeup()
         self._planner = Planner(context, self._wakeup)
-        self._sweeper = Sweeper(self._planner.doors, host, context.problems)
+        self._marks = Marks(context.config.proxy.mark_mask)
+        self._hop_rules: HopRules | None = None
+        self._sweeper = Sweeper(self._planner.doors, host, context.problems, self._marks)
         self._health_checks = HealthChecks(context, lambda: self.healthy)
         self._writers: dict[Family, Writer] = {}
         self._in_use: set[Family] = set()
@@ -79,8 +82,9 @@ class Dataplane:
     def frontends_of(self, service: Key) -> list[Frontend]:
         return self._planner.doors.held_by(service)
 
-    def set_hops(self, hops: Mapping[str, int], peers: tuple[str, ...] | None) -> None:
-        self._planner.hops, self._planner.hop_peers, self._knows_hops = dict(hops), peers, True
+    def set_hops(self, hops: Mapping[str, int], rules: HopRules | None) -> None:
+        self._planner.hops, self._planner.hop_peers = dict(hops), rules.peers if rules else None
+        self._hop_rules, self._knows_hops = rules, True
         self._wakeup()
 
     def set_gateways(self, gateways: Mapping[Key, tuple[str, ...]]) -> None:
@@ -98,7 +102,8 @@ class Dataplane:
     async def open(self) -> None:
         """Choose the back end, or raise FatalError. It changes no rule."""
         if not self._writers:
-            self.backend_name, chosen = await in_thread(backends.choose, self._context.config.proxy.backend)
+            wanted = self._context.config.proxy.backend
+            self.backend_name, chosen = await in_thread(backends.choose, wanted, self._marks)
             self._writers = {family: Writer(backend) for family, backend in chosen.items()}
 
     async def run(self) -> None:
@@ -209,6 +214,8 @@ class Dataplane:
             return False
         self._in_use.add(family)
         wrote = False
+        if rules:
+            writer.write_new_hops(rules)
         if has_state:
             wrote = writer.write_frontends(
                 [cidr for cidr in self._planner.setting.pod_cidrs if family_of(cidr) == family]
@@ -231,7 +238,7 @@ class Dataplane:
             dns_untracked=not self._context.config.dns.conntrack,
             outside_links=facts.outside_links(setting.own_addresses) if addresses else (),
             health_check_ports=tuple(sorted({check.port for check in self._planner.checks.values()})),
-            hop_peers=self._planner.hop_peers,
+            hops=self._hop_rules,
         )
 
     async def _hold_dns_addresses(self, rules: HostRules | None, remove_others: bool) -> bool:
@@ -269,5 +276,5 @@ class Dataplane:
 
 def _uses(rules: HostRules, family: Family) -> bool:
     """Hops run over IPv4 wherever the nodes have it."""
-    peer_families = set(map(family_of, rules.hop_peers or ()))
+    peer_families = set(map(family_of, rules.hops.peers if rules.hops else ()))
     return family in map(family_of, rules.dns_addresses) or peer_families == {family}

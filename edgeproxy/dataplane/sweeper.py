@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from edgeproxy.dataplane.doors import Doors
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Door
 from edgeproxy.dataplane.stale_flows import Sweep
 from edgeproxy.host.monitor import HostMonitor
@@ -15,9 +16,9 @@ _RETRY_SECONDS = 2
 
 
 class Sweeper:
-    def __init__(self, doors: Doors, host: HostMonitor, problems: Problems) -> None:
+    def __init__(self, doors: Doors, host: HostMonitor, problems: Problems, marks: Marks) -> None:
         self.deleted = 0
-        self._doors, self._host, self._problems = doors, host, problems
+        self._doors, self._host, self._problems, self._marks = doors, host, problems, marks
         self._pending: set[Door] = set()
         self._wakeup = Wakeup()
 
@@ -33,7 +34,7 @@ class Sweeper:
             doors, self._pending = self._pending, set()
             sweep = Sweep({door: self._doors.holders.get(door) for door in doors}, self._host.facts.addresses)
             try:
-                self.deleted += await in_thread(_delete_stale, sweep)
+                self.deleted += await in_thread(_delete_stale, sweep, self._marks)
             except OSError as error:
                 self._problems.report("ConntrackFailed", "conntrack", f"cannot clear stale flows: {error}")
                 self.check(doors)
@@ -44,7 +45,7 @@ class Sweeper:
             del doors, sweep
 
 
-def _delete_stale(sweep: Sweep) -> int:
+def _delete_stale(sweep: Sweep, marks: Marks) -> int:
     from edgeproxy.dataplane import conntrack  # Keeps pyroute2's import off the way to the first rules.
 
-    return conntrack.delete_stale(sweep)
+    return conntrack.delete_stale(sweep, marks)

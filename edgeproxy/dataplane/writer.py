@@ -1,6 +1,9 @@
 """Keeps one family's rules in the kernel: by small updates, and from scratch when in doubt."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import structs
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.dataplane.backend import Backend, BackendError
@@ -52,6 +55,14 @@ class Writer:
             self._written_host_rules = None
             self.backend.write_host_rules(rules)
             self._written_host_rules = rules
+
+    def write_new_hops(self, rules: HostRules) -> None:
+        """Call it ahead of the frontends, so that no flow is sent to a hop that has no rules yet."""
+        written = self._written_host_rules
+        known = written.hops.ids if written and written.hops else ()
+        if rules.hops and not set(rules.hops.ids).issubset(known):
+            with suppress(BackendError):  # `write_host_rules` will tell, once the frontends are served.
+                self.write_host_rules(structs.replace(written or rules, hops=rules.hops))
 
     def write_frontends(self, pod_cidrs: Sequence[str]) -> bool:
         """Return whether there was anything to write."""

@@ -10,6 +10,7 @@ from edgeproxy.scope.policy import Policy
 HostPort: TypeAlias = tuple[str, int]  # An IP address in canonical form, and a port.
 
 STATE_DIR = Path("/var/lib/edgeproxy")
+MARK_MASK = 0x5FFF
 
 
 class SourceConfig(Struct, frozen=True):
@@ -42,6 +43,7 @@ class ProxyConfig(Struct, frozen=True):
     edgemesh_filter: str = "skip-labelled"  # Or "only-labelled".
     pod_network: str = "routed"
     gateway_cidrs: tuple[str, ...] = ()
+    mark_mask: int = MARK_MASK
 
 
 class Config(Struct, frozen=True):

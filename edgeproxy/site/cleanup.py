@@ -10,7 +10,7 @@ from edgeproxy.site.kernel import addresses, tunnel
 
 def remove_all(state_dir: Path) -> list[str]:
     """Return what was there, for people. Raises OSError if the kernel refuses."""
-    removed = [f"link {name}, with its routes and rules" for name in tunnel.apply(None)]
+    removed = [f"link {name}, with its routes and rules" for name in tunnel.apply(None).removed]
     for address, link in addresses.held().items():
         addresses.release(address, link)
         removed.append(f"gateway address {address}")

@@ -2,6 +2,7 @@
 
 import random
 
+from edgeproxy.cluster.records import family_of
 from edgeproxy.runtime.context import Context
 from edgeproxy.site.endpoints import Endpoints
 from edgeproxy.site.members import Roster
@@ -56,7 +57,7 @@ class Health:
         failure = None
         try:
             for probe in _shuffled(self.peers.rota.take(self.now)):
-                self._wire.send(probe)
+                self._send_echo(probe)
             for probe in _shuffled(self.endpoints.rota.take(self.now)):
                 self._send_to_endpoint(probe)
         except PermissionError:
@@ -64,17 +65,25 @@ class Health:
             self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
         if self.peers.rota.awaited or self.endpoints.rota.awaited:
             self._context.problems.set("ProbesFailed", "probes", failure)
-        self._wire.keep_guards(self._paths.ids.values())
+        self._wire.keep_guards(self._paths.marks_in_use)
 
     def close(self) -> None:
         self._wire.close()
         self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
 
+    def _send_echo(self, probe: Probe) -> None:
+        peer, built = self.peers.by_name.get(probe.node), self._paths.tunnel.applied
+        self._wire.send(probe, built.own.tunnel_address(4) if built and peer and probe is peer.detour else "")
+
     def _send_to_endpoint(self, probe: Probe) -> None:
         hop, built = self._paths.hops.get(probe.node, 0), self._paths.tunnel.applied
         remote = probe.node not in ("", self._context.config.node_name)
-        if (built and probe.node in built.hops) if hop else not (remote and self._paths.unrouted):
-            self._wire.send(probe, hop)
+        if hop and built and probe.node in built.hops:
+            self._wire.send(
+                probe, built.own.tunnel_address(family_of(probe.address)), built.marks.of_hop(hop)
+            )
+        elif not hop and not (remote and self._paths.unrouted):
+            self._wire.send(probe)
         else:
             self._wire.void(probe)  # It would reach a local pod that has the same address.
 

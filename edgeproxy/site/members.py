@@ -12,7 +12,13 @@ from edgeproxy.cluster.records import Family, Node, family_of
 from edgeproxy.dataplane.model import MAX_HOP_ID
 from edgeproxy.scope.tiers import group_of
 
-_TUNNEL_PREFIX_6 = bytes.fromhex("fd6564676570") + bytes(6)  # A unique local /48 (RFC 4193).
+_TUNNEL_PREFIX_6 = bytes.fromhex("fd6564676570") + bytes(6)
+
+# Ids up to this leave the default mask's bits 0xf00 clear. Cilium, NetBird, Istio and mwan3 all set some of
+# those, so their rules match no such hop, and no such hop's rule matches their packets.
+_LAST_PLAIN_ID = 0xFF
+# Of the higher ids, those that the same programs' marks would spell are given out last.
+_CONTESTED_IDS = frozenset((*range(0x200, 0x300), *range(0xA00, 0xF00), 0x337, *range(0x100, 0x1000, 0x100)))
 
 
 class Member(Struct, frozen=True, gc=False):
@@ -27,7 +33,7 @@ class Member(Struct, frozen=True, gc=False):
         return b"\x02\x65" + self.number.to_bytes(4)
 
     def tunnel_address(self, family: Family) -> str:
-        """For IPv4 it lies in 240.0.0.0/5, which is reserved, so no LAN uses it."""
+        """It lies in TUNNEL_RANGES."""
         if family == 4:
             return socket.inet_ntoa((0xF000_0000 | self.number).to_bytes(4))
         return socket.inet_ntop(socket.AF_INET6, _TUNNEL_PREFIX_6 + self.number.to_bytes(4))
@@ -64,17 +70,20 @@ def roster_of(own: Node | None, nodes: Iterable[Node], group_labels: tuple[str, 
     return Roster(group, peers.pop(own.name), peers, others)
 
 
-def assign_hops(members: Mapping[str, Member], earlier: Mapping[str, int]) -> dict[str, int]:
-    """Running flows carry these ids, so a node keeps its own. Nodes past MAX_HOP_ID get none."""
-    hops = {name: hop for name, hop in earlier.items() if name in members}
-    taken = set(hops.values())
-    for name, member in members.items():
-        if name not in hops and len(hops) < MAX_HOP_ID:
-            hop = member.number % MAX_HOP_ID + 1
-            while hop in taken:
-                hop = hop % MAX_HOP_ID + 1
-            hops[name] = hop
-            taken.add(hop)
+def assign_hops(
+    members: Mapping[str, Member], earlier: Mapping[str, int], most: int = MAX_HOP_ID
+) -> dict[str, int]:
+    """Running flows carry these ids, so a node keeps its own. Nodes past the first `most` get none."""
+    hops = {name: hop for name, hop in earlier.items() if name in members and hop <= most}
+    waiting = [member for name, member in members.items() if name not in hops]
+    if not waiting:
+        return hops
+    free = set(range(1, most + 1)).difference(hops.values())
+    plain = {hop for hop in free if hop <= _LAST_PLAIN_ID}
+    tiers = [sorted(tier) for tier in (plain, free - plain - _CONTESTED_IDS, free & _CONTESTED_IDS)]
+    for member in waiting[: len(free)]:
+        tier = next(filter(None, tiers))
+        hops[member.name] = tier.pop(member.number % len(tier))
     return hops
 
 

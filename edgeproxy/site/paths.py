@@ -1,19 +1,23 @@
 """Turns the roster and the chosen relays into a tunnel, and into hops for the dataplane."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Iterable, Mapping
 
-from edgeproxy.cluster.records import family_of
-from edgeproxy.dataplane.model import HOP_LINK
+from edgeproxy.cluster.records import FAMILIES, family_of
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, HopRules
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
-from edgeproxy.site.kernel import vxlan
+from edgeproxy.runtime.tasks import run_together
+from edgeproxy.site.kernel import masqueraded, vxlan
 from edgeproxy.site.kernel.layout import Layout
 from edgeproxy.site.kernel.tunnel import Tunnel
 from edgeproxy.site.members import Member, Roster, assign_hops
 
 _OVERHEAD = {4: 50, 6: 70}  # The outer IP, UDP and VXLAN headers, and the inner Ethernet header.
 _ETHERNET_MTU = 1500
+_RETRY_SECONDS = 1
 
 
 class Paths:
@@ -26,34 +30,70 @@ class Paths:
         self.tunnel = Tunnel(context.problems)
         self.ids: dict[str, int] = {}
         self.hops: dict[str, int] = {}  # Those that new flows take.
+        self.marks_in_use: frozenset[int] = frozenset()
         self.needed = False
         self.enabled = context.config.proxy.enabled
         self.unrouted = context.config.proxy.pod_network == "unrouted"
-        self._host, self._dataplane = host, dataplane
-        self._told: tuple[dict[str, int], tuple[str, ...] | None] | None = None
+        self.marks = Marks(context.config.proxy.mark_mask)
+        self._context, self._host, self._dataplane = context, host, dataplane
+        self._told: tuple[dict[str, int], HopRules | None] | None = None
+
+    async def run(self) -> None:
+        await run_together({"tunnel": self.tunnel.run(), "tunnel-addresses": self._retire_addresses()})
 
     def adopt(self, ids: Mapping[str, int]) -> None:
-        """Go on from where another agent is."""
-        self.ids, self.needed = dict(ids), bool(vxlan.index_of(HOP_LINK))
+        """Go on from where another agent is. Without its tunnel, no flow carries its ids."""
+        self.needed = bool(vxlan.index_of(HOP_LINK))
+        self.ids = dict(ids) if self.needed else {}
         self._told = None
 
     def update(self, roster: Roster, relays: dict[str, str]) -> None:
         everyone = roster.everyone
         self.needed = (self.needed or bool(relays)) and len(roster.peers) >= 2
         own = roster.own if self.enabled and everyone and (self.unrouted or self.needed) else None
-        self.ids = assign_hops(everyone, self.ids) if own else {}
+        self.ids = assign_hops(everyone, self.ids, self.marks.max_hop) if own else {}
+        self.marks_in_use = frozenset(map(self.marks.of_hop, self.ids.values()))
+        left_out = len(everyone) - len(self.ids) if own else 0
+        message = f"--mark-mask has room for {self.marks.max_hop} nodes, so {left_out} more get no hop"
+        self._context.problems.set("TooManyNodes", "hops", message if left_out else None)
         self.hops = {name: hop for name, hop in self.ids.items() if self.unrouted or name in relays}
         self.tunnel.want(self._layout(own, roster, relays) if own else None)
-        senders = tuple(sorted({member.address for member in everyone.values()})) if own else None
-        if self._told != (self.hops, senders):
-            self._told = self.hops, senders
-            self._dataplane.set_hops(self.hops, senders)
+        rules = self._rules(own, everyone.values()) if own else None
+        if self._told != (self.hops, rules):
+            self._told = self.hops, rules
+            self._dataplane.set_hops(self.hops, rules)
+
+    async def _retire_addresses(self) -> None:
+        """Where a predecessor left a tunnel, once our rules have replaced its own."""
+        subject = f"the addresses of {HOP_LINK}"
+        while link := vxlan.index_of(HOP_LINK):
+            await self._dataplane.after_first_try()
+            if self._dataplane.programmed and (layout := self.tunnel.applied):
+                try:
+                    for family in FAMILIES:
+                        await masqueraded.retire(link, layout.own.tunnel_address(family))
+                    break
+                except OSError as error:
+                    self._context.problems.report(
+                        "TunnelFailed", subject, f"cannot remove them: {error.strerror}"
+                    )
+            await asyncio.sleep(_RETRY_SECONDS)
+        self._context.problems.clear("TunnelFailed", subject)
+        await asyncio.Future()
+
+    def _rules(self, own: Member, others: Iterable[Member]) -> HopRules:
+        return HopRules(
+            own=(own.tunnel_address(4), own.tunnel_address(6)),
+            peers=tuple(sorted({member.address for member in others})),
+            ids=tuple(sorted(self.ids.values())),
+        )
 
     def _layout(self, own: Member, roster: Roster, relays: dict[str, str]) -> Layout:
         links = self._host.facts.links
         holding = [link.mtu for link in links if own.address in link.addresses]
         # Jumbo frames are not assumed of the other nodes, or of what lies between.
         mtu = min([_ETHERNET_MTU, *(holding or [link.mtu for link in links if link.has_default_route])])
-        source = own.address if holding else ""
+        node, on_host = self._context.store.own_node, self._host.facts.addresses
+        held = tuple(each for each in (node.addresses if node else ()) if each in on_host)
         room = mtu - _OVERHEAD[family_of(own.address)]
-        return Layout(own, source, room, roster.peers, roster.others, self.ids, relays)
+        return Layout(own, held, room, roster.peers, roster.others, self.ids, relays, self.marks)

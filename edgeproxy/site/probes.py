@@ -52,7 +52,7 @@ class Probe(Struct, eq=False, gc=False):
     revived_at: int = -STABLE_TICKS
     number: int = 0  # What its packets carry, so that an answer finds it.
     source: str = ""  # The local address that its packets leave from, once looked up.
-    hop: int = 0  # The one that its last packet took.
+    mark: int = 0  # Of the hop that its last packet took.
 
     @property
     def answering(self) -> bool:

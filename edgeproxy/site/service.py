@@ -65,7 +65,7 @@ class Site:
             await run_together(
                 {
                     "site-probes": self._keep_probing(),
-                    "site-tunnel": self._paths.tunnel.run(),
+                    "site-tunnel": self._paths.run(),
                     "site-gateways": self._gateways.run(),
                     "site-memory": self._keep_memory(),
                 }

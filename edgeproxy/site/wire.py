@@ -12,11 +12,10 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, family_of
-from edgeproxy.dataplane.model import HOP_FLAG
 from edgeproxy.site import filters, packets
 from edgeproxy.site.probes import Outcome, Probe
 
-_IP_PKTINFO = 8
+_IP_PKTINFO, _IPV6_FREEBIND = 8, 78
 _BUFFER_BYTES = 1 << 20  # Probes to dead hosts stay charged to their socket while ARP tries, for 3 s.
 _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -38,11 +37,11 @@ class Wire:
         self._asked: set[Probe] = set()  # This tick's SYNs.
         self._raw: dict[tuple[Family, str], socket.socket] = {}
         self._readable = select.poll()
-        self._marked_for: dict[Family, int] = {}  # The hop whose mark the TCP socket has.
+        self._marked_for: dict[Family, int] = {}  # The mark that the TCP socket has.
         self._guards: dict[tuple[Family, int], tuple[socket.socket, int]] = {}
 
-    def send(self, probe: Probe, hop: int = 0) -> None:
-        """Raises PermissionError without CAP_NET_RAW."""
+    def send(self, probe: Probe, source: str = "", mark: int = 0) -> None:
+        """For the tunnel, give this node's address in it. Raises PermissionError without CAP_NET_RAW."""
         if self._probes.get(probe.number) is not probe:
             self._enrol(probe)
         family = family_of(probe.address)
@@ -55,14 +54,16 @@ class Wire:
             return
         try:
             if probe.port:
-                if not (probe.source and probe.answering and hop == probe.hop):
-                    probe.source = _source_towards(probe.address, hop)
-                probe.hop = hop
+                if source or not (probe.source and probe.answering and mark == probe.mark):
+                    probe.source = source or _source_towards(probe.address)
+                probe.mark = mark
                 self._asked.add(probe)
                 self._send_segment(probe, packets.SYN)
             else:
                 echo = packets.echo(family, self._tag, probe.number)
-                self._socket(family, "echo").sendto(echo, (probe.address, 0))
+                self._socket(family, "echo").sendmsg(
+                    [echo], source_option(source) if source else [], 0, (probe.address, 0)
+                )
             self.sent += 1
         except OSError as error:
             if error.errno in _NO_ROOM:
@@ -103,9 +104,9 @@ class Wire:
         self._raw, self._guards, self._asked, self._outcomes = {}, {}, set(), {}
         self._readable, self._marked_for = select.poll(), {}
 
-    def keep_guards(self, hops: Collection[int]) -> None:
+    def keep_guards(self, marks: Collection[int]) -> None:
         """Give up the source ports of all other hops."""
-        for key in [key for key in self._guards if key[1] and key[1] not in hops]:
+        for key in [key for key in self._guards if key[1] and key[1] not in marks]:
             self._guards.pop(key)[0].close()
 
     def _enrol(self, probe: Probe) -> None:
@@ -116,26 +117,26 @@ class Wire:
                 return
 
     def _send_segment(self, probe: Probe, flag: int) -> None:
-        family, hop = family_of(probe.address), probe.hop
-        sock, source = self._socket(family, "tcp"), (probe.source, self._source_port(family, hop))
+        family, mark = family_of(probe.address), probe.mark
+        sock, source = self._socket(family, "tcp"), (probe.source, self._source_port(family, mark))
         segment = packets.segment(source, (probe.address, probe.port), self._tag, probe.number, flag)
-        if self._marked_for.get(family, 0) != hop:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, hop and HOP_FLAG | hop)
-            self._marked_for[family] = hop
+        if self._marked_for.get(family, 0) != mark:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+            self._marked_for[family] = mark
         sock.sendmsg([segment], source_option(probe.source), 0, (probe.address, 0))
 
-    def _source_port(self, family: Family, hop: int) -> int:
+    def _source_port(self, family: Family, mark: int) -> int:
         """One for each hop, so that conntrack tells apart two pods that have the same address.
 
         A listener that drops everything holds the port. Without it the kernel would answer each SYN-ACK
         with a reset of its own, which takes no hop and would go to the wrong pod.
         """
-        if (family, hop) not in self._guards:
+        if (family, mark) not in self._guards:
             guard = socket.socket(packets.socket_family(family), socket.SOCK_STREAM)
             filters.accept_nothing(guard)
             guard.listen(0)
-            self._guards[family, hop] = guard, guard.getsockname()[1]
-        return self._guards[family, hop][1]
+            self._guards[family, mark] = guard, guard.getsockname()[1]
+        return self._guards[family, mark][1]
 
     def _socket(self, family: Family, kind: str) -> socket.socket:
         """Errors have a socket of their own, so that a flood of them cannot crowd out the answers."""
@@ -150,6 +151,8 @@ class Wire:
                 packets.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol
             )
             filters.accept_only(sock, words, after_ipv4_header=family == 4)
+            if family == 6:  # No link has the tunnel address.
+                sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
             for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
                 sock.setsockopt(socket.SOL_SOCKET, buffer, _BUFFER_BYTES)
             self._readable.register(sock, select.POLLIN)
@@ -157,9 +160,7 @@ class Wire:
         return self._raw[family, kind]
 
 
-def _source_towards(address: str, hop: int) -> str:
+def _source_towards(address: str) -> str:
     with socket.socket(packets.socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
-        if hop:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, HOP_FLAG | hop)
         sock.connect((address, 9))  # This only looks up the route.
         return str(sock.getsockname()[0])

@@ -7,9 +7,9 @@ from contextlib import suppress
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import hooks, host_rules, tools, tree
-from edgeproxy.dataplane.iptables.chains import PREFIX
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
-from edgeproxy.dataplane.iptables.host_rules import HOST_PREFIX
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
 from edgeproxy.dataplane.nftables import requests
 
@@ -27,18 +27,18 @@ class IptablesBackend:
     drift_check_seconds = 5.0
     drift_check_blocks = True
 
-    def __init__(self, family: Family, flavour: str) -> None:
-        self._family = family
+    def __init__(self, family: Family, flavour: str, marks: Marks) -> None:
+        self._family, self._marks = family, marks
         self._tools = tools.Tools(family, flavour)
         self._tree: tree.Tree | None = None
         self._host_tables: Mapping[str, Table] = {}
         self._last_seen: object = None  # What the kernel looked like when it was last found right.
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
-        self._tree, fresh = None, tree.Tree(self._family, pod_cidrs)
+        self._tree, fresh = None, tree.Tree(self._family, pod_cidrs, self._marks)
         fresh.apply((None, frontend) for frontend in frontends)
         saved = tools.parse(self._tools.save())
-        self._replace(_service_tables(fresh), saved, host=False)
+        self._replace(_service_tables(fresh, self._marks), saved, host=False)
         self._tree = fresh
         rules = (
             rule for name, chain in saved.get("nat", {}).items() if name.startswith(PREFIX) for rule in chain
@@ -57,13 +57,13 @@ class IptablesBackend:
         self._tree = live
 
     def write_host_rules(self, rules: HostRules) -> None:
-        self._host_tables, wanted = {}, host_rules.tables(self._family, rules)
+        self._host_tables, wanted = {}, host_rules.tables(self._family, rules, self._marks)
         self._replace(wanted, tools.parse(self._tools.save()), host=True)
         self._host_tables = wanted
 
     def try_out(self, frontends: Collection[Frontend]) -> None:
         """`iptables-restore --test` stops short of the kernel, so this writes chains that nothing calls."""
-        trial = tree.Tree(self._family, ())
+        trial = tree.Tree(self._family, (), self._marks)
         trial.apply((None, frontend) for frontend in frontends)
         chains = trial.all_chains()
         self._tools.restore(hooks.script("nat", chains).replace(PREFIX, _TRIAL_PREFIX))
@@ -91,7 +91,7 @@ class IptablesBackend:
         except BackendError:
             return False  # Another program may hold the lock. The next check will tell.
         intact = _found(self._host_tables, tables) and (
-            not self._tree or _found(_service_tables(self._tree), tables)
+            not self._tree or _found(_service_tables(self._tree, self._marks), tables)
         )
         self._last_seen = seen if intact else None
         return not intact
@@ -120,9 +120,9 @@ class IptablesBackend:
             self._tools.restore(script)
 
 
-def _service_tables(chains: tree.Tree) -> dict[str, Table]:
+def _service_tables(chains: tree.Tree, marks: Marks) -> dict[str, Table]:
     # The filter table comes first, so that no packet is marked before the mark means anything.
-    return {"filter": host_rules.SERVICES_FILTER, "nat": Table(chains.all_chains(), _NAT_HOOKS)}
+    return {"filter": host_rules.services_filter(marks), "nat": Table(chains.all_chains(), _NAT_HOOKS)}
 
 
 def _found(wanted: Mapping[str, Table], saved: dict[str, tools.Chains]) -> bool:

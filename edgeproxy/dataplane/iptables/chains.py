@@ -10,10 +10,8 @@ import re
 from collections.abc import Sequence
 
 from edgeproxy.dataplane.iptables.tools import Chains
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import (
-    HOP_FLAG,
-    HOP_MASK,
-    MASQUERADE_MARK,
     Action,
     Balance,
     Door,
@@ -24,22 +22,36 @@ from edgeproxy.dataplane.model import (
 )
 
 PREFIX = "EDGEPROXY-"
+HOST_PREFIX = f"{PREFIX}NODE-"  # For the chains that belong to no Service.
 REFUSE, DROP, UNLESS_POD = f"{PREFIX}REFUSE", f"{PREFIX}DROP", f"{PREFIX}MASQ-UNLESS-POD"
 
-# Values of the hop field that are no hop, since they lack HOP_FLAG.
-REFUSE_MARK, DROP_MARK = f"0xffe/{HOP_MASK:#x}", f"0xffd/{HOP_MASK:#x}"
-MASQUERADE_BIT = f"{MASQUERADE_MARK:#x}/{MASQUERADE_MARK:#x}"
-
-_MARK = f"-j MARK --set-xmark {MASQUERADE_BIT}"
 _FROM_NODE = "-m addrtype --src-type LOCAL"
 _NOT_IN_A_NAME = re.compile(r"[^a-z0-9./-]")
 
 
-def shared_chains(pod_cidrs: Sequence[str]) -> Chains:
+def masquerade_bit(marks: Marks) -> str:
+    return f"{marks.masquerade:#x}/{marks.masquerade:#x}"
+
+
+def verdict_mark(marks: Marks, verdict: Verdict) -> str:
+    """It asks to masquerade a flow that is not translated, and has an id but no hop, as no other mark does.
+
+    Only the id's lowest eight bits take part, since Cilium rewrites the default's other four on the way.
+    """
+    id_bits = sum(marks.bits[:-2][:8])
+    value = marks.masquerade | id_bits ^ marks.bits[verdict is Verdict.DROP]
+    return f"{value:#x}/{marks.masquerade | marks.hop_flag | id_bits:#x}"
+
+
+def mark_for_masquerade(marks: Marks) -> str:
+    return f"-j MARK --set-xmark {masquerade_bit(marks)}"
+
+
+def shared_chains(pod_cidrs: Sequence[str], marks: Marks) -> Chains:
     return {
-        REFUSE: [f"-j MARK --set-xmark {REFUSE_MARK}", "-j ACCEPT"],
-        DROP: [f"-j MARK --set-xmark {DROP_MARK}", "-j ACCEPT"],
-        UNLESS_POD: [*(f"-s {cidr} -j RETURN" for cidr in pod_cidrs), _MARK],
+        REFUSE: [f"-j MARK --set-xmark {verdict_mark(marks, Verdict.REFUSE)}", "-j ACCEPT"],
+        DROP: [f"-j MARK --set-xmark {verdict_mark(marks, Verdict.DROP)}", "-j ACCEPT"],
+        UNLESS_POD: [*(f"-s {cidr} -j RETURN" for cidr in pod_cidrs), mark_for_masquerade(marks)],
     }
 
 
@@ -60,7 +72,7 @@ def _entry(door: Door) -> str:
     return f"{PREFIX}F-{_digest(*door)}"
 
 
-def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str]) -> Chains:
+def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) -> Chains:
     entry = _entry(frontend.door)
     rules = [f"{_FROM_NODE} -j RETURN"] if frontend.ignores_node else []
     chains = {entry: rules}
@@ -69,25 +81,25 @@ def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str]) -> Chains:
         chains[guard] = [*(f"-s {cidr} -j RETURN" for cidr in frontend.allowed_sources), f"-j {DROP}"]
         rules.append(f"-j {guard}")
     if frontend.outside is None:
-        rules += _action_rules(frontend, frontend.action, chains)
+        rules += _action_rules(frontend, frontend.action, chains, marks)
     else:
         inside = entry.replace("-F-", "-I-")
-        chains[inside] = _action_rules(frontend, frontend.action, chains)
+        chains[inside] = _action_rules(frontend, frontend.action, chains, marks)
         rules += [f"{match} -g {inside}" for match in (*(f"-s {cidr}" for cidr in pod_cidrs), _FROM_NODE)]
-        rules += _action_rules(frontend, frontend.outside, chains)
+        rules += _action_rules(frontend, frontend.outside, chains, marks)
     return chains
 
 
-def _action_rules(frontend: Frontend, action: Action, chains: Chains) -> list[str]:
+def _action_rules(frontend: Frontend, action: Action, chains: Chains, marks: Marks) -> list[str]:
     if not isinstance(action, Balance):
         # Returning from a ClusterIP's chain would meet the rule that refuses its undefined ports.
         ignore = "ACCEPT" if frontend.is_cluster_ip else "RETURN"
         return ["-j " + {Verdict.REFUSE: REFUSE, Verdict.DROP: DROP, Verdict.IGNORE: ignore}[action]]
     rules = {
         Masquerade.NEVER: [],
-        Masquerade.ALWAYS: [_MARK],
+        Masquerade.ALWAYS: [mark_for_masquerade(marks)],
         Masquerade.UNLESS_POD: [f"-j {UNLESS_POD}"],
-        Masquerade.FROM_NODE: [f"{_FROM_NODE} {_MARK}"],
+        Masquerade.FROM_NODE: [f"{_FROM_NODE} {mark_for_masquerade(marks)}"],
     }[action.masquerade]
     picks = []
     for index, target in enumerate(action.targets):
@@ -102,7 +114,7 @@ def _action_rules(frontend: Frontend, action: Action, chains: Chains) -> list[st
             picks.append(protocol + chance + translate)
             continue
         own = f"{PREFIX}T-{_digest(*frontend.door, target.address, target.port, target.hop)}"
-        chains[own] = [*_hop_rules(target), protocol + translate]
+        chains[own] = [*_hop_rules(target, marks), protocol + translate]
         picks.append(f"{chance}-j {own}")
         if action.affinity_seconds:
             # The list is named for the Service's port, so that all of its frontends share it.
@@ -115,6 +127,6 @@ def _action_rules(frontend: Frontend, action: Action, chains: Chains) -> list[st
     return rules + picks
 
 
-def _hop_rules(target: Target) -> list[str]:
-    mark = f"--set-xmark {HOP_FLAG | target.hop:#x}/{HOP_MASK:#x}"
+def _hop_rules(target: Target, marks: Marks) -> list[str]:
+    mark = f"--set-xmark {marks.of_hop(target.hop):#x}/{marks.hop_mask:#x}"
     return [f"-j CONNMARK {mark}", f"-j MARK {mark}"] if target.hop else []

@@ -9,13 +9,16 @@ from edgeproxy.dataplane.iptables.tools import Chains
 
 # What a rule matches and where it leads. iptables-save words the rest in its own way, version by version.
 _ESSENCE = re.compile(r"(?:^| )(?:-[sdjgi]|--dport|--to-destination) (\S+)")
+_SETS_A_MARK = re.compile(r"-j (?:CONN)?MARK ")
+_MAY_STAY_AHEAD = re.compile(rf"-j (?:{PREFIX}|KUBE-ROUTER|cali-|CILIUM)")
 _WHOLE_ADDRESS = re.compile(r"/(32|128)$")
 
 
 class Hook(NamedTuple):
     built_in: str
     chain: str
-    last: bool = False  # It only overrides the chain's policy, so the host's own rules come first.
+    last: bool = False  # The host's own rules come before it.
+    first: bool = False  # It comes before the host's own rules, also those that are added later.
 
 
 class Table(NamedTuple):
@@ -37,13 +40,15 @@ def same_rules(ours: list[str], saved: list[str] | None) -> bool:
 
 
 def is_hooked(hook: Hook, saved: Chains) -> bool:
-    """Being ahead of kube-proxy is enough. Network plugins insist on the very first place."""
-    for rule in saved.get(hook.built_in, ()):
-        if rule == f"-j {hook.chain}":
-            return True
-        if "-j KUBE-" in rule and "KUBE-ROUTER" not in rule and not hook.last:
-            return False
-    return False
+    """Most need only be ahead of kube-proxy. Network plugins insist on the very first place, and get it."""
+    rules, jump = saved.get(hook.built_in, []), f"-j {hook.chain}"
+    if jump not in rules:
+        return False
+    place = rules.index(jump)
+    if hook.last:
+        return not any(map(_SETS_A_MARK.search, rules[place:]))
+    ahead = [rule for rule in rules[:place] if not _MAY_STAY_AHEAD.search(rule)]
+    return not any(hook.first or "-j KUBE-" in rule for rule in ahead)
 
 
 def script(

@@ -1,29 +1,75 @@
-"""The rules that carry a flow to another node, for iptables. No I/O."""
+"""The rules that carry a flow to another node, for iptables. No I/O.
 
-from collections.abc import Sequence
+A target's chain marks a flow and its first packet. The other packets get the mark from the flow.
+"""
 
-from edgeproxy.dataplane.model import HOP_FLAG, HOP_LINK, HOP_MASK, HOP_PORT
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX
+from edgeproxy.dataplane.iptables.hooks import Hook, Table
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, HopRules
+
+_MARK, _MARK_AGAIN, _GUARD, _LOCAL, _ASTRAY, _LEAVE, _SOURCE, _INPUT, _FORWARD = (
+    f"{HOST_PREFIX}HOP-{name}"
+    for name in ("MARK", "REMARK", "GUARD", "LOCAL", "ASTRAY", "LEAVE", "SOURCE", "INPUT", "FORWARD")
+)
 
 
-def rules(peers: Sequence[str]) -> dict[tuple[str, str], list[str]]:
-    """By table and built-in chain."""
-    # A target's chain marks a flow's first packet. The others get the mark from the flow.
-    restore = (
-        f"-m connmark --mark {HOP_FLAG:#x}/{HOP_FLAG:#x} -m conntrack --ctdir ORIGINAL"
-        f" -j CONNMARK --restore-mark --nfmask {HOP_MASK:#x} --ctmask {HOP_MASK:#x}"
-    )
+def tables(family: Family, hops: HopRules, marks: Marks) -> dict[str, Table]:
+    own, mask = hops.own_address(family), hex(marks.hop_mask)
+    flagged = f"-m connmark --mark {marks.hop_flag:#x}/{marks.hop_flag:#x}"
+    from_here = f"-m conntrack --ctrepldst {own}"
+    masks = f"--nfmask {mask} --ctmask {mask}"
+    # Replies are marked too, for the check of their reverse path.
+    restore = [f"{flagged} {from_here} -j CONNMARK --restore-mark {masks}"]
+    astray = f"{flagged} -m conntrack --ctstate DNAT --ctdir ORIGINAL -j {_ASTRAY}"
+    unmark = f"-j MARK --set-xmark 0x0/{mask}"
     tunnel, leaving = f"-p udp -m udp --dport {HOP_PORT}", f"-o {HOP_LINK}"
-    from_peers = [f"-s {peer} {tunnel} -j ACCEPT" for peer in peers]
-    return {
-        ("mangle", "PREROUTING"): [restore],
-        ("mangle", "OUTPUT"): [restore],
-        ("mangle", "POSTROUTING"): [
-            # The outer packet inherits the mark, and would be routed into the tunnel again.
-            f"{leaving} -j MARK --set-xmark 0x0/{HOP_MASK:#x}",
-            f"{leaving} -p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu",
+    from_peers = [f"-s {peer} {tunnel} -j ACCEPT" for peer in hops.peers if family_of(peer) == family]
+    mangle = Table(
+        {
+            _MARK: restore,
+            _MARK_AGAIN: restore,
+            # Any other way would lead to a stranger that has the endpoint's address. The last rule holds
+            # even if another program has overwritten the connection mark.
+            _GUARD: [
+                f"{leaving} -p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu",
+                f"{leaving} -j RETURN",
+                astray,
+                f"! -o lo {from_here} --ctdir ORIGINAL -j DROP",
+            ],
+            _LOCAL: [astray],
+            _ASTRAY: [f"-m connmark --mark {marks.of_hop(hop):#x}/{mask} -j DROP" for hop in hops.ids],
+            _LEAVE: [
+                # A probe is marked by its socket, and its answer needs the mark too.
+                f"{leaving} -s {own} -j CONNMARK --save-mark {masks}",
+                f"{leaving} {unmark}",
+                f"{flagged} {from_here} {unmark}",
+            ],
+        },
+        [
+            # First, in case another program's rule ends the chain, and last, in case one overwrites the mark.
+            *(Hook(built_in, _MARK) for built_in in ("PREROUTING", "OUTPUT")),
+            *(Hook(built_in, _MARK_AGAIN, last=True) for built_in in ("PREROUTING", "OUTPUT")),
+            Hook("INPUT", _LOCAL),
+            Hook("POSTROUTING", _GUARD),
+            Hook(
+                "POSTROUTING", _LEAVE, last=True
+            ),  # After others have saved the packet's mark as the flow's.
         ],
-        ("nat", "POSTROUTING"): [f"{leaving} -m conntrack --ctstate DNAT -j MASQUERADE --random-fully"],
+    )
+    translated = f"{leaving} -m conntrack --ctstate DNAT"
+    source = [
+        f"{translated} -j MARK --set-xmark 0x0/{marks.masquerade:#x}",
+        f"{translated} -j SNAT --to-source {own} --random-fully",
+    ]
+    filters = {
         # A pod's packet would leave with this node's address, and pass for one of the node's own.
-        ("filter", "FORWARD"): [*from_peers, f"{tunnel} -m conntrack --ctstate NEW -j DROP"],
-        ("filter", "INPUT"): [*from_peers, f"{tunnel} -j DROP"],
+        _FORWARD: [*from_peers, f"{tunnel} -m conntrack --ctstate NEW -j DROP"],
+        _INPUT: [*from_peers, f"{tunnel} -j DROP"],
+    }
+    return {
+        "mangle": mangle,
+        "nat": Table({_SOURCE: source}, [Hook("POSTROUTING", _SOURCE, first=True)]),
+        "filter": Table(filters, [Hook("FORWARD", _FORWARD), Hook("INPUT", _INPUT)]),
     }

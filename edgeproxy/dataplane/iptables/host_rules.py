@@ -2,38 +2,45 @@
 
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.iptables import hops
-from edgeproxy.dataplane.iptables.chains import DROP_MARK, MASQUERADE_BIT, PREFIX, REFUSE_MARK
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, masquerade_bit, verdict_mark
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
-from edgeproxy.dataplane.model import HOP_LINK, HostRules
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, HostRules, Verdict
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
-HOST_PREFIX = f"{PREFIX}NODE-"
 _VERDICTS, ACCEPT_CHAIN = f"{PREFIX}VERDICTS", f"{PREFIX}ACCEPT"
 
-# Carries out what the nat table decided, and lets Service traffic past a FORWARD policy of DROP.
-SERVICES_FILTER = Table(
-    {
-        _VERDICTS: [
-            # A reset, since the kernel limits the rate of ICMP errors.
-            f"-p tcp -m mark --mark {REFUSE_MARK} -j REJECT --reject-with tcp-reset",
-            f"-m mark --mark {REFUSE_MARK} -j REJECT",
-            f"-m mark --mark {DROP_MARK} -j DROP",
+
+def services_filter(marks: Marks) -> Table:
+    """Carries out what the nat table decided, and lets Service traffic past a FORWARD policy of DROP."""
+    untranslated = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT"
+    refused, dropped = (
+        f"-m mark --mark {verdict_mark(marks, verdict)} {untranslated}"
+        for verdict in (Verdict.REFUSE, Verdict.DROP)
+    )
+    return Table(
+        {
+            _VERDICTS: [
+                # A reset, since the kernel limits the rate of ICMP errors.
+                f"-p tcp {refused} -j REJECT --reject-with tcp-reset",
+                f"{refused} -j REJECT",
+                f"{dropped} -j DROP",
+            ],
+            ACCEPT_CHAIN: [
+                f"-m mark --mark {masquerade_bit(marks)} -m conntrack --ctstate DNAT -j ACCEPT",
+                "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+                f"-i {HOP_LINK} -j ACCEPT",
+                f"-o {HOP_LINK} -j ACCEPT",
+            ],
+        },
+        [
+            *(Hook(built_in, _VERDICTS) for built_in in ("INPUT", "FORWARD", "OUTPUT")),
+            Hook("FORWARD", ACCEPT_CHAIN, last=True),  # It only overrides the chain's policy.
         ],
-        ACCEPT_CHAIN: [
-            f"-m mark --mark {MASQUERADE_BIT} -j ACCEPT",
-            "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
-            f"-i {HOP_LINK} -j ACCEPT",
-            f"-o {HOP_LINK} -j ACCEPT",
-        ],
-    },
-    [
-        *(Hook(built_in, _VERDICTS) for built_in in ("INPUT", "FORWARD", "OUTPUT")),
-        Hook("FORWARD", ACCEPT_CHAIN, last=True),
-    ],
-)
+    )
 
 
-def tables(family: Family, rules: HostRules) -> dict[str, Table]:
+def tables(family: Family, rules: HostRules, marks: Marks) -> dict[str, Table]:
     parts = [_dns_rules([each for each in rules.dns_addresses if family_of(each) == family], rules)]
     parts.append(
         {
@@ -42,9 +49,7 @@ def tables(family: Family, rules: HostRules) -> dict[str, Table]:
             ]
         }
     )
-    if rules.hop_peers is not None:
-        parts.append(hops.rules([each for each in rules.hop_peers if family_of(each) == family]))
-    made: dict[str, Table] = {}
+    made = hops.tables(family, rules.hops, marks) if rules.hops else {}
     for part in parts:
         for (name, built_in), lines in part.items():
             if lines:

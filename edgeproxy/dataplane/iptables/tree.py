@@ -15,7 +15,8 @@ from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.iptables import chains
 from edgeproxy.dataplane.iptables.chains import PREFIX
 from edgeproxy.dataplane.iptables.tools import Chains
-from edgeproxy.dataplane.model import MASQUERADE_MARK, Change, Frontend
+from edgeproxy.dataplane.marks import DEFAULT_MARKS, Marks
+from edgeproxy.dataplane.model import HOP_LINK, Change, Frontend
 
 SERVICES, POSTROUTING = f"{PREFIX}SERVICES", f"{PREFIX}POSTROUTING"
 _ADDRESSES, _NODE_PORTS, _HAIRPINS = f"{PREFIX}ADDR", f"{PREFIX}PORT", f"{PREFIX}HAIRPIN"
@@ -26,8 +27,8 @@ _Way: TypeAlias = tuple[_Path, str]  # The path to a leaf, and that leaf.
 
 
 class Tree:
-    def __init__(self, family: Family, pod_cidrs: Sequence[str]) -> None:
-        self._family = family
+    def __init__(self, family: Family, pod_cidrs: Sequence[str], marks: Marks = DEFAULT_MARKS) -> None:
+        self._family, self._marks = family, marks
         self._pod_cidrs = pod_cidrs
         self._frontend_chains: Chains = {}
         self._branches: dict[str, Counter[str]] = {
@@ -39,20 +40,22 @@ class Tree:
         fixed = {
             SERVICES: [f"-j {_ADDRESSES}", f"! -d {loopback} -m addrtype --dst-type LOCAL -j {_NODE_PORTS}"],
             POSTROUTING: [
-                f"-m conntrack --ctstate DNAT -j {_HAIRPINS}",
-                f"-m mark ! --mark {chains.MASQUERADE_BIT} -j RETURN",
+                "-m conntrack ! --ctstate DNAT -j RETURN",  # The bit may be part of another program's mark.
+                f"-o {HOP_LINK} -j RETURN",  # A hop has a source address of its own.
+                f"-j {_HAIRPINS}",
+                f"-m mark ! --mark {chains.masquerade_bit(self._marks)} -j RETURN",
                 # Left on, the bit would get a tunnel's outer packet masqueraded too.
-                f"-j MARK --set-xmark 0x0/{MASQUERADE_MARK:#x}",
+                f"-j MARK --set-xmark 0x0/{self._marks.masquerade:#x}",
                 "-j MASQUERADE --random-fully",
             ],
         }
         branches = {name: self._branch(name) for name in self._branches}
-        return chains.shared_chains(self._pod_cidrs) | fixed | branches | self._frontend_chains
+        return chains.shared_chains(self._pod_cidrs, self._marks) | fixed | branches | self._frontend_chains
 
     def chains_of(self, frontend: Frontend) -> Chains:
         """Its own, and those on the way to them."""
         way = {name: self._branch(name) for path in self._paths(frontend) for name, _ in path}
-        return way | chains.frontend_chains(frontend, self._pod_cidrs)
+        return way | chains.frontend_chains(frontend, self._pod_cidrs, self._marks)
 
     def apply(self, changes: Iterable[Change]) -> tuple[Chains, list[str]]:
         """Return the chains to write, and those to delete."""
@@ -60,8 +63,10 @@ class Tree:
         deleted: list[str] = []
         touched: set[str] = set()
         for old, new in changes:
-            after = chains.frontend_chains(new, self._pod_cidrs) if new else {}
-            for name in chains.frontend_chains(old, self._pod_cidrs).keys() - after.keys() if old else ():
+            after = chains.frontend_chains(new, self._pod_cidrs, self._marks) if new else {}
+            for name in (
+                chains.frontend_chains(old, self._pod_cidrs, self._marks).keys() - after.keys() if old else ()
+            ):
                 deleted.append(name)
                 del self._frontend_chains[name]
             written |= {
@@ -104,7 +109,7 @@ class Tree:
         }:
             paths.append(
                 self._by_address(
-                    _HAIRPINS, own, f"-s {own} -d {own} -j MARK --set-xmark {chains.MASQUERADE_BIT}"
+                    _HAIRPINS, own, f"-s {own} -d {own} {chains.mark_for_masquerade(self._marks)}"
                 )
             )
         return paths

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
 from edgeproxy.dataplane.nftables import elements, host_rules, layout, requests, tickets
 from edgeproxy.dataplane.nftables.elements import Generation
@@ -25,19 +26,19 @@ class NftablesBackend:
     drift_check_seconds = 0.5
     drift_check_blocks = False  # It only reads a socket that is nearly always empty.
 
-    def __init__(self, family: Family, nft: Nft, foreign: ForeignChanges) -> None:
-        self._family = family
+    def __init__(self, family: Family, nft: Nft, foreign: ForeignChanges, marks: Marks) -> None:
+        self._family, self._marks = family, marks
         self._domain = _domain(family)
         self._nft, self._foreign = nft, foreign
         self._watched: set[str] = set()
-        self._live = Generation(Layout(family, 0), tickets.Tickets())
+        self._live = Generation(Layout(family, 0, marks), tickets.Tickets())
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
         taken = (
             int(found[1]) for name in itertools.chain(*self._objects()) if (found := _GENERATION.match(name))
         )
-        following = Layout(self._family, 1 + max(taken, default=0))
+        following = Layout(self._family, 1 + max(taken, default=0), self._marks)
         try:
             # This comes first: it goes over a socket of its own, so it would pass for someone else's change.
             requests.add_verdict_maps(self._domain, layout.TABLE, following.verdict_maps())
@@ -79,7 +80,7 @@ class NftablesBackend:
     def write_host_rules(self, rules: HostRules) -> None:
         self._watch(host_rules.TABLE)
         table = f"{self._live.layout.ip} {host_rules.TABLE}"
-        script, kept = host_rules.script(self._family, rules)
+        script, kept = host_rules.script(self._family, rules, self._marks)
         stale = [name for name in requests.chain_names(self._domain, host_rules.TABLE) if name not in kept]
         try:
             self._nft.change(table, script + "".join(f"delete chain {table} {name}\n" for name in stale))
@@ -90,7 +91,7 @@ class NftablesBackend:
     def try_out(self, frontends: Collection[Frontend]) -> None:
         pending = list(frontends)
         for start in range(0, max(1, len(pending)), _TRIAL_BATCH):
-            trial = Layout(self._family, 0, "edgeproxy-trial")
+            trial = Layout(self._family, 0, self._marks, "edgeproxy-trial")
             script = trial.skeleton(())
             if not pending:  # Learn now, and not at the first Service, that this kernel lacks a feature.
                 script += "".join(map(trial.add_picker, layout.SAMPLE_PICKERS))
@@ -182,9 +183,9 @@ class NftablesBackend:
                 self._change(self._live.layout.delete(chains, []))
 
 
-def open_backends() -> dict[Family, Backend]:
+def open_backends(marks: Marks) -> dict[Family, Backend]:
     nft, foreign = Nft(), ForeignChanges()
-    return {family: NftablesBackend(family, nft, foreign) for family in FAMILIES}
+    return {family: NftablesBackend(family, nft, foreign, marks) for family in FAMILIES}
 
 
 def remove_tables(family: Family) -> list[str]:

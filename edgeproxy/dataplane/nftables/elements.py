@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
-from edgeproxy.dataplane.model import HOP_FLAG, Action, Balance, Change, Door, Frontend, Target, Verdict
-from edgeproxy.dataplane.nftables.layout import Layout, Picker, slot_key
+from edgeproxy.dataplane.marks import bits_of
+from edgeproxy.dataplane.model import Action, Balance, Change, Door, Frontend, Target, Verdict
+from edgeproxy.dataplane.nftables.layout import Layout, Picker, hop_set, slot_key
 from edgeproxy.dataplane.nftables.tickets import Tickets
 
 # libnftables takes about 2.7 KB for each element of a transaction, and a user namespace caps its size.
@@ -126,11 +127,6 @@ class Generation:
             elements[name] = {
                 f"{key} . {ticket_of(each)}": f"{each.address} . {each.port}" for each in targets
             }
-            if picker.hops:
-                hopping = [each for each in targets if each.hop]
-                elements[f"{name}/hops"] = {
-                    f"{key} . {ticket_of(each)}": hex(HOP_FLAG | each.hop) for each in hopping
-                }
         else:
             elements[name] = {
                 f"{key} . {slot_key(slot)}": f"{each.address} . {each.port}"
@@ -155,7 +151,13 @@ class Generation:
                     self._pickers[picker] = self.layout.name(picker)
                     transaction.prologue += self.layout.add_picker(picker)
                 if picker.ticketed:
-                    self._tickets.count(frontend, action, step)
+                    tickets = self._tickets.count(frontend, action, step)
+                    shared += [
+                        (hop_set(bit), ticket)
+                        for each, ticket in zip(action.targets, tickets, strict=True)
+                        if each.hop
+                        for bit in bits_of(self.layout.marks.of_hop(each.hop))
+                    ]
                 shared += [
                     ("hairpins", f"{each.address} . {each.address}") for each in action.targets if each.local
                 ]

@@ -1,34 +1,69 @@
-"""The rules that carry a flow to another node, as nft text. No I/O."""
+"""The rules that carry a flow to another node, as nft text. No I/O.
 
-from collections.abc import Sequence
+A picker puts the hop into the flow's connection mark. These rules copy it to each packet for the time that
+it is routed. Linux before 6.13 cannot merge two marks in one step, so that goes bit by bit.
+"""
 
-from edgeproxy.dataplane.model import HOP_FLAG, HOP_LINK, HOP_MASK, HOP_PORT
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.marks import Marks, all_but, bits_of
+from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, HopRules
+from edgeproxy.dataplane.nftables.layout import nft_family
 
+# Other programs set, save and restore marks at -150, and firewalld checks the reverse path at 10.
+# A chain cannot change its priority in place: give it another name then, or an upgrade leaves a gap.
 HOOKS = {
-    "hop-prerouting": "filter hook prerouting priority -150",
-    "hop-output": "route hook output priority -150",
+    "hop-arrive": "filter hook prerouting priority -99",
+    "hop-before-routing": "filter hook prerouting priority 300",
+    "hop-from-node": "route hook output priority -101",  # Ahead of NAT, which routes the packet anew.
     "hop-input": "filter hook input priority -10",
     "hop-forward": "filter hook forward priority -10",
-    "hop-leave": "filter hook postrouting priority -150",
-    "hop-masquerade": "nat hook postrouting priority 80",
+    "hop-source": "nat hook postrouting priority 80",  # Ahead of anybody's masquerade.
+    "hop-depart": "filter hook postrouting priority 300",
 }
 
 
-def rules(ip: str, peers: Sequence[str]) -> dict[str, list[str]]:
-    # The picker marks a flow's first packet. The others get the mark from the flow.
-    restore = f"ct mark & {HOP_FLAG:#x} != 0 ct direction original meta mark set ct mark"
-    strangers = f"{ip} saddr != {{ {', '.join(peers)} }}" if peers else ""
+def rules(family: Family, hops: HopRules, marks: Marks) -> dict[str, list[str]]:
+    ip, own = nft_family(family), hops.own_address(family)
+    peers = ", ".join(each for each in hops.peers if family_of(each) == family)
+    strangers = f"{ip} saddr != {{ {peers} }}" if peers else ""
+    flagged = f"ct mark & {marks.hop_flag:#x} != 0"
+    in_use = ", ".join(hex(marks.of_hop(hop)) for hop in hops.ids)
+    hopping = f"{flagged} ct status dnat ct mark & {marks.hop_mask:#x} == {{ {in_use} }}"
+    outbound = f"{hopping} ct direction original"
+    unmark = f"meta mark set meta mark & {all_but(marks.hop_mask):#x}"
     leaving = f'oifname "{HOP_LINK}"'
     return {
-        "hop-prerouting": [restore],
-        "hop-output": [restore],
-        "hop-input": [f"udp dport {HOP_PORT} {strangers} drop"],
+        "hop-copy": [
+            f"meta mark 0 meta mark set ct mark & {marks.hop_mask:#x} return",
+            unmark,
+            *(
+                f"ct mark & {bit:#x} != 0 meta mark set meta mark | {bit:#x}"
+                for bit in bits_of(marks.hop_mask)
+            ),
+        ],
+        # The way back to a reply's source is the hop, and the way back to a client is not.
+        "hop-arrive": [
+            f'{flagged} ct direction reply iifname "{HOP_LINK}" goto hop-copy',
+            f"meta mark & {marks.hop_flag:#x} != 0 {outbound} {unmark}",
+        ],
+        "hop-before-routing": [f"{outbound} goto hop-copy"],
+        "hop-from-node": [f"{outbound} goto hop-copy"],
+        "hop-input": [f"udp dport {HOP_PORT} {strangers} drop", f"{outbound} drop"],
         # A pod's packet would leave with this node's address, and pass for one of the node's own.
         "hop-forward": [f"udp dport {HOP_PORT} ct state new {strangers} drop"],
-        "hop-leave": [
-            # The outer packet inherits the mark, and would be routed into the tunnel again.
-            f"{leaving} meta mark set meta mark & {~HOP_MASK & 0xFFFFFFFF:#x}",
-            f"{leaving} tcp flags & syn == syn tcp option maxseg size set rt mtu",
+        "hop-source": [
+            f"{leaving} ct status dnat meta mark set meta mark & {all_but(marks.masquerade):#x}"
+            f" snat to {own} fully-random"
         ],
-        "hop-masquerade": [f"{leaving} ct status dnat masquerade fully-random"],
+        "hop-depart": [
+            # A probe is marked by its socket, and its answer needs the mark too.
+            f"{leaving} ct state new ct mark 0 ct mark set meta mark & {marks.hop_mask:#x}",
+            f"{leaving} tcp flags & syn == syn tcp option maxseg size set rt mtu",
+            f"{leaving} {unmark} accept",
+            # Any other way would lead to a stranger that has the endpoint's address. The second rule holds
+            # even if another program has overwritten the connection mark.
+            f"{outbound} drop",
+            f'ct direction original ct reply {ip} daddr {own} oifname != "lo" drop',
+            f"{hopping} {unmark}",
+        ],
     }

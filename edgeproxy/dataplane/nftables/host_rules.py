@@ -1,6 +1,7 @@
 """The table of rules that belong to no Service, as nft text. No I/O."""
 
 from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HostRules
 from edgeproxy.dataplane.nftables import hops
 from edgeproxy.dataplane.nftables.layout import nft_family
@@ -14,17 +15,18 @@ _DNS_HOOKS = {
 }
 
 
-def script(family: Family, rules: HostRules) -> tuple[str, list[str]]:
+def script(family: Family, rules: HostRules, marks: Marks) -> tuple[str, list[str]]:
     """The script, and the chains that it fills. Only those should exist: every hook costs every packet."""
     ip = nft_family(family)
     chains = _dns_rules(ip, [each for each in rules.dns_addresses if family_of(each) == family], rules)
-    if rules.hop_peers is not None:
-        chains |= hops.rules(ip, [each for each in rules.hop_peers if family_of(each) == family])
+    if rules.hops:
+        chains |= hops.rules(family, rules.hops, marks)
     table = f"{ip} {TABLE}"
     lines = [f"flush table {table}"]
     hooks, filled = _DNS_HOOKS | hops.HOOKS, [name for name in chains if chains[name]]
     for name in filled:
-        lines.append(f"add chain {table} {name} {{ type {hooks[name]}; policy accept; }}")
+        hook = f"{{ type {hooks[name]}; policy accept; }}" if name in hooks else ""
+        lines.append(f"add chain {table} {name} {hook}")
         lines += [f"add rule {table} {name} {rule}" for rule in chains[name]]
     return "\n".join(lines) + "\n", filled
 

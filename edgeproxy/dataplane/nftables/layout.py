@@ -10,7 +10,8 @@ from ipaddress import collapse_addresses, ip_network
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family
-from edgeproxy.dataplane.model import MASQUERADE_MARK, Masquerade
+from edgeproxy.dataplane.marks import Marks, all_but, bits_of
+from edgeproxy.dataplane.model import Masquerade
 
 TABLE = "edgeproxy"
 AFFINITY_SET = "affinity"
@@ -18,8 +19,6 @@ MAX_AFFINITIES = 262144  # Pairs of client and endpoint. Past it, further client
 
 # Ahead of kube-proxy's chains, at -100 and 100: the first translation of a flow is the one that counts.
 HOOKS = {"prerouting": -110, "output": -110, "postrouting": 90}
-
-_MARK = f"meta mark set meta mark | {MASQUERADE_MARK:#x}"
 
 # A frontend's targets are numbered, and a picker draws one of those *slots*. It keeps the number in the
 # packet's priority, the one scratch field that no network plugin has a claim on. It cannot look up the result
@@ -31,8 +30,16 @@ def slot_key(slot: int) -> str:
     return "{:x}:{:x}".format(*divmod(_FIRST_SLOT + slot, 1 << 16))
 
 
+_HOP = "hop"
+
+
 def nft_family(family: Family) -> str:
     return "ip6" if family == 6 else "ip"
+
+
+def hop_set(bit: int) -> str:
+    """Its name, less the generation's."""
+    return f"{_HOP}/{bit:#x}"
 
 
 class Picker(NamedTuple):
@@ -61,7 +68,8 @@ SAMPLE_PICKERS = [
 
 
 class Layout:
-    def __init__(self, family: Family, generation: int, table: str = TABLE) -> None:
+    def __init__(self, family: Family, generation: int, marks: Marks, table: str = TABLE) -> None:
+        self.marks = marks
         self.ip = nft_family(family)
         self.table = f"{self.ip} {table}"
         self.prefix = f"g{generation}/"
@@ -86,7 +94,7 @@ class Layout:
             f"{g}node-ports": f"typeof {port} : verdict;",
             f"{g}outside-addresses": f"typeof {door} : verdict;",
             f"{g}outside-node-ports": f"typeof {port} : verdict;",
-        }
+        } | {g + hop_set(bit): "typeof meta priority;" for bit in bits_of(marks.hop_mask)}
 
     def declare(self, names: Iterable[str]) -> str:
         """Makes these sets and maps if they are missing, and known to the rest of the script."""
@@ -108,8 +116,9 @@ class Layout:
         g, ip, door, port = self.prefix, self.ip, self._address_key, self._port_key
         to_node = f"fib daddr type local {ip} daddr != {self._loopback}"
         pods = ", ".join(map(str, collapse_addresses(map(ip_network, pod_cidrs))))  # type: ignore[type-var]
+        masquerade = hex(self.marks.masquerade)
         return f"""
-            {self.declare(self._sets)}
+            {self.declare(name for name in self._sets if not name.startswith(g + _HOP))}
             {f"add element {self.table} {g}pods {{ {pods} }}" if pods else ""}
             table {self.table} {{
                 chain {g}refuse {{
@@ -142,7 +151,7 @@ class Layout:
                 }}
                 chain {g}postrouting {{
                     meta priority & ffff:0 == {slot_key(0)} meta priority set none
-                    meta mark & {MASQUERADE_MARK:#x} != 0 meta mark set meta mark ^ {MASQUERADE_MARK:#x} masquerade fully-random
+                    meta mark & {masquerade} != 0 ct status dnat meta mark set meta mark ^ {masquerade} masquerade fully-random
                     ct status dnat {ip} saddr . {ip} daddr @{g}hairpins masquerade fully-random
                 }}
             }}
@@ -173,11 +182,12 @@ class Layout:
         name, ip = self.name(picker), self.ip
         key = f"{self._port_key if picker.node_port else self._address_key} . meta priority"
         draw = f"meta priority set numgen random mod {picker.size} offset {_FIRST_SLOT}"
+        mark = f"meta mark set meta mark | {self.marks.masquerade:#x}"
         masquerade = {
             Masquerade.NEVER: "",
-            Masquerade.ALWAYS: _MARK,
-            Masquerade.UNLESS_POD: f"{ip} saddr != @{self.prefix}pods {_MARK}",
-            Masquerade.FROM_NODE: f"fib saddr type local {_MARK}",
+            Masquerade.ALWAYS: mark,
+            Masquerade.UNLESS_POD: f"{ip} saddr != @{self.prefix}pods {mark}",
+            Masquerade.FROM_NODE: f"fib saddr type local {mark}",
         }[picker.masquerade]
         if not picker.ticketed:
             self._sets[name] = f"typeof {key} : {ip} daddr . th dport;"
@@ -207,11 +217,11 @@ class Layout:
             )
             remember = f"update @{AFFINITY_SET} {{ {client} timeout {picker.affinity_seconds}s }}"
         if picker.hops:
-            maps[f"{name}/hops"] = f"typeof {key} : ct mark;"
-            take_hop = f"ct mark set {key} map @{name}/hops meta mark set ct mark"
+            take_hop = f"meta priority @{self.prefix}{hop_set(self.marks.hop_flag)} jump {self.prefix}{_HOP}"
         self._sets |= maps
         return f"""
             {self.declare([f"{self.prefix}pods", AFFINITY_SET, *maps])}
+            {self._hop_chain() if picker.hops else ""}
             table {self.table} {{
                 chain {name}/deliver {{
                     {remember}
@@ -226,10 +236,24 @@ class Layout:
             }}
         """
 
+    def _hop_chain(self) -> str:
+        """Marks a flow and its first packet for the ticket's hop.
+
+        A value from a map would replace all 32 bits, so each of ours has the set of tickets that need it.
+        """
+        chain, others = f"{self.table} {self.prefix}{_HOP}", hex(all_but(self.marks.hop_mask))
+        sets = {self.prefix + hop_set(bit): hex(bit) for bit in bits_of(self.marks.hop_mask)}
+        rules = [f"ct mark set ct mark & {others} meta mark set meta mark & {others}"] + [
+            f"meta priority @{name} ct mark set ct mark | {bit} meta mark set meta mark | {bit}"
+            for name, bit in sets.items()
+        ]
+        emptied = f"add chain {chain}\nflush chain {chain}\n"
+        return self.declare(sets) + emptied + "".join(f"add rule {chain} {rule}\n" for rule in rules)
+
     def delete_picker(self, picker: Picker) -> str:
         name = self.name(picker)
         chains = [name] + [f"{name}/deliver"] * picker.ticketed
-        maps = [name] + [f"{name}/tickets"] * picker.ticketed + [f"{name}/hops"] * picker.hops
+        maps = [name] + [f"{name}/tickets"] * picker.ticketed
         return self.delete(chains, maps)
 
     def delete(self, chains: Sequence[str], sets: Sequence[str]) -> str:

@@ -46,15 +46,19 @@ class Tickets:
                         self._tickets[holder] = ticket
                         self._taken.add(ticket)
 
-    def count(self, frontend: Frontend, balance: Balance, step: int) -> None:
+    def count(self, frontend: Frontend, balance: Balance, step: int) -> list[str]:
+        """Return each target's ticket, also if that was its last user."""
+        tickets = []
         for target in balance.targets:
             holder = _holder(frontend, target)
+            if holder not in self._tickets:
+                self._tickets[holder] = self._draw()
+            tickets.append(self._tickets[holder])
             self._users[holder] += step
             if not self._users[holder]:
                 del self._users[holder]
                 self._taken.remove(self._tickets.pop(holder))
-            elif holder not in self._tickets:
-                self._tickets[holder] = self._draw()
+        return tickets
 
     def _draw(self) -> str:
         # A ticket travels as the first packet's priority. With its low four bits clear, queues treat it

@@ -4,62 +4,91 @@ A marked packet finds its node's table, whose one route leads to that node's tun
 entry gives the MAC, and a forwarding entry the node that gets the frame: that node itself on DIRECT_VNI,
 or a relay on RELAY_VNI. A relay sends whatever comes in on RELAY_VNI straight out again, and only ever
 to the frame's own node on DIRECT_VNI. So it keeps no state, and no frame takes more than two steps.
+
+No link has the tunnel addresses, only a local route: Calico takes the newest link's address for the node's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import Family
-from edgeproxy.dataplane.model import HOP_FLAG, HOP_MASK
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
 from edgeproxy.site.kernel import entries
 from edgeproxy.site.kernel.entries import Entry
+from edgeproxy.site.kernel.priorities import COUNT
 from edgeproxy.site.members import Member
 
 RELAY_LINK = "edgeproxy-relay"
 DIRECT_VNI, RELAY_VNI = 1, 2
 
-_FIRST_TABLE = 47_930_000
-# The priorities of the rules. The kernel tries rules one by one, so unmarked packets skip them all,
-# and the group's come before those of other nodes.
-_SKIP, _GROUP, _OTHERS, _NO_HOP, _END = range(40, 45)
+_FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.
+# On a link with no IPv4 address, a loose rp_filter acts as a strict one. Nobody takes this for the node's.
+_PLACEHOLDER = "127.47.93.1"
 
 
 class Layout(Struct, frozen=True):
     own: Member
-    source: str  # Of the outer packets: the node's address, or "" while the host lacks it.
+    node_addresses: tuple[str, ...]  # Those of its Node that the host has.
     mtu: int
     peers: dict[str, Member]
     others: dict[str, Member]
     hops: dict[str, int]
     relays: dict[str, str]  # For each peer that is not reached directly, the peer in between.
+    marks: Marks
+
+    @property
+    def source(self) -> str:
+        """Of the outer packets: the node's address, or "" while the host lacks it."""
+        return self.own.address if self.own.address in self.node_addresses else ""
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return self.peers | self.others
 
     @property
     def can_relay(self) -> bool:
         return len(self.peers) >= 2
 
 
-def wanted(layout: Layout, hop_link: int, relay_link: int, families: list[Family]) -> Iterator[Entry]:
-    """In an order in which they can be added. `relay_link` is 0 if there is none."""
-    members = layout.peers | layout.others
-    for name, member in members.items():
+def wanted(
+    layout: Layout, hop_link: int, relay_link: int, priorities: Mapping[Family, int]
+) -> Iterator[Entry]:
+    """In an order in which they can be added.
+
+    `relay_link` is 0 if there is none. `priorities` has the first rule's, for each family that the link has.
+    """
+    for name, member in layout.members.items():
         if relay := layout.peers.get(layout.relays.get(name, "")):
             yield entries.forwarding(hop_link, member.mac, relay.address, RELAY_VNI)
         else:
             yield entries.forwarding(hop_link, member.mac, member.address)
         if relay_link and name in layout.peers:
             yield entries.forwarding(relay_link, member.mac, member.address, DIRECT_VNI)
-    for family in families:
-        yield entries.address(hop_link, layout.own.tunnel_address(family))
-        yield entries.rule(family, _END, entries.NOTHING)
-        yield entries.rule(family, _SKIP, entries.GO_TO, _END, HOP_FLAG, HOP_FLAG, unless=True)
-        for name, member in members.items():
-            address = member.tunnel_address(family)
-            yield entries.neighbour(hop_link, address, member.mac)
-            yield entries.host_route(hop_link, address)
-            if hop := layout.hops.get(name):
-                table, priority = _FIRST_TABLE + hop, _GROUP if name in layout.peers else _OTHERS
-                yield entries.default_route(table, hop_link, address)
-                yield entries.rule(family, priority, entries.TO_TABLE, table, HOP_FLAG | hop, HOP_MASK)
-        # The main table would hand the packet to a local pod that happens to have the address.
-        yield entries.rule(family, _NO_HOP, entries.UNREACHABLE, 0, HOP_FLAG, HOP_FLAG)
+    yield entries.address(hop_link, _PLACEHOLDER)
+    for family, first in priorities.items():
+        yield from _routing(layout, hop_link, family, first)
+
+
+def _routing(layout: Layout, link: int, family: Family, first: int) -> Iterator[Entry]:
+    # The kernel tries rules one by one, so most packets jump to the last, and the group's come before others.
+    jumps, group, others, last = range(first, first + COUNT)
+    marks = layout.marks
+    yield entries.local_route(link, layout.own.tunnel_address(family))
+    yield entries.rule_for_range(last, TUNNEL_RANGES[family], _FIRST_TABLE)
+    yield entries.jump_unless_marked(family, jumps, last, marks.hop_flag)
+    # Neither a reply nor the tunnel's own packet may enter the tunnel, though either may bear a hop's mark.
+    # This also spares a client's packet the hop's table when its reverse path is looked up.
+    yield entries.jump_from_link(family, jumps, last, HOP_LINK)
+    yield entries.jump_for_udp_port(family, jumps, last, HOP_PORT)
+    # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
+    source = next((each for each in layout.node_addresses if family_of(each) == family), "")
+    for name, member in layout.members.items():
+        address = member.tunnel_address(family)
+        yield entries.neighbour(link, address, member.mac)
+        yield entries.host_route(_FIRST_TABLE, link, address, source)
+        if hop := layout.hops.get(name):
+            table, priority = _FIRST_TABLE + hop, group if name in layout.peers else others
+            yield entries.default_route(table, link, address)
+            yield entries.rule_for_mark(family, priority, marks.of_hop(hop), marks.hop_mask, table)

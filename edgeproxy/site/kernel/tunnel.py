@@ -4,23 +4,32 @@ import asyncio
 import socket
 import struct
 from contextlib import suppress
+from typing import NamedTuple
 
-from edgeproxy.cluster.records import Family
+from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.host import netlink
 from edgeproxy.host.links import delete_link
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, ROUTE, RULE, Netlink
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread
-from edgeproxy.site.kernel import entries, vxlan
+from edgeproxy.site.kernel import entries, priorities, vxlan
 from edgeproxy.site.kernel.entries import Entry
 from edgeproxy.site.kernel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
+from edgeproxy.site.kernel.priorities import Place
+from edgeproxy.site.packets import socket_family
 
 # RTNLGRP_...: links, neighbours, traffic control, then addresses, routes and rules, and IPv4's settings.
 _EVENT_GROUPS = sum(1 << group - 1 for group in (1, 3, 4, 5, 7, 8, 9, 11, 19, 24))
 _ALL_LINKS = 0xFFFFFFFF
-_PAUSE_SECONDS = 0.3  # Between looks at the events, however many the host has.
+_PAUSE_SECONDS = 0.3  # After events that are none of our concern, however many the host has.
+_SETTLE_SECONDS = 0.05  # After those that are. Our rules should be back in place before a VPN has restarted.
 _RETRY_SECONDS = 2
+
+
+class Outcome(NamedTuple):
+    removed: list[str]  # Links.
+    places: dict[Family, Place]
 
 
 class Tunnel:
@@ -52,7 +61,7 @@ class Tunnel:
     async def _sync(self) -> bool:
         layout, failure = self._wanted, None
         try:
-            await in_thread(apply, layout)
+            self._report_places((await in_thread(apply, layout)).places)
             self.applied = layout
         except OSError as error:
             failure = (
@@ -63,17 +72,32 @@ class Tunnel:
         self._problems.set("TunnelFailed", "the tunnel to other nodes", failure)
         return failure is None
 
+    def _report_places(self, places: dict[Family, Place]) -> None:
+        for family in FAMILIES:
+            ahead = ", ".join(map(str, places[family].behind)) if family in places else ""
+            message = (
+                f"ours find no room ahead of priority {ahead}, and a hop's packet that such a rule takes is"
+                " dropped; give it a priority of 10 or more"
+            )
+            self._problems.set("RuleAhead", f"IPv{family} routing rules", message if ahead else None)
+
     async def _until_changed(self, events: socket.socket) -> None:
         """Our own writes count too, so each is followed by a reading that finds nothing to do."""
         loop = asyncio.get_running_loop()
-        while not await self._wakeup.wait(_PAUSE_SECONDS) and not self._concerned(events):
-            layout = self._wanted
+        while True:
             loop.add_reader(events.fileno(), self._wakeup)
             try:
                 await self._wakeup.wait()
             finally:
                 loop.remove_reader(events.fileno())
-            if self._wanted is not layout:
+            if self._wanted != self.applied:
+                return
+            await self._wakeup.wait(_SETTLE_SECONDS)
+            if (
+                self._concerned(events)
+                or self._wanted != self.applied
+                or await self._wakeup.wait(_PAUSE_SECONDS)
+            ):
                 return
 
     def _concerned(self, events: socket.socket) -> bool:
@@ -91,16 +115,25 @@ class Tunnel:
             return struct.unpack_from("I", body, 8)[0] in (*self._links, _ALL_LINKS)
         if kind & ~3 == NEIGHBOUR:  # One that is being deleted is no longer permanent.
             return struct.unpack_from("I", body, 4)[0] in self._links
-        return entries.is_ours(kind & ~3, body, self._links)
+        if (
+            kind & ~3 == RULE
+            and entries.read_foreign_rule(body).priority < priorities.USUAL + priorities.COUNT
+        ):
+            return True
+        # The kernel silently drops the routes that have a deleted address as their source.
+        return kind == ADDRESS + 1 or entries.is_ours(kind & ~3, body, self._links)
 
 
-def apply(layout: Layout | None) -> list[str]:
-    """Write the difference, and return the names of the links removed. None removes everything."""
+def apply(layout: Layout | None) -> Outcome:
+    """Write the difference. None removes everything."""
     with Netlink() as kernel:
         kept = [] if layout is None else [HOP_LINK, RELAY_LINK] if layout.can_relay else [HOP_LINK]
         removed = [name for name in (RELAY_LINK, HOP_LINK) if name not in kept and delete_link(name)]
         hop = relay = 0
         goal: dict[Entry, None] = {}
+        places: dict[Family, Place] = {}
+        spared: set[Entry] = set()
+        rules = kernel.dump(RULE, bytes(12))
         if layout:
             hop = vxlan.keep(kernel, HOP_LINK, DIRECT_VNI, layout.own.mac, layout)
             vxlan.relax_rp_filter(kernel, HOP_LINK)
@@ -108,17 +141,32 @@ def apply(layout: Layout | None) -> list[str]:
                 # A MAC of its own, since a link drops the frames that bear its address as their source.
                 relay = vxlan.keep(kernel, RELAY_LINK, RELAY_VNI, b"\x06" + layout.own.mac[1:], layout)
             families: list[Family] = [4, 6] if vxlan.has_ipv6(HOP_LINK) else [4]
-            goal = dict.fromkeys(wanted(layout, hop, relay, families))
-        _reconcile(kernel, goal, {hop, relay} - {0})
+            places = {family: _place(layout, family, rules) for family in families}
+            goal = dict.fromkeys(
+                wanted(layout, hop, relay, {key: each.first for key, each in places.items()})
+            )
+            # An earlier release's flows depend on these, until `masqueraded` has dealt with them.
+            spared = {entries.address(hop, layout.own.tunnel_address(family)) for family in families}
+        _reconcile(kernel, goal, _read(kernel, rules, {hop, relay} - {0}) - spared)
         if relay:
             vxlan.reflect(kernel, relay)
-        return removed
+        return Outcome(removed, places)
 
 
-def _reconcile(kernel: Netlink, goal: dict[Entry, None], links: set[int]) -> None:
-    present = _read(kernel, links)
+def _place(layout: Layout, family: Family, rules: list[bytes]) -> Place:
+    foreign = [
+        entries.read_foreign_rule(body)
+        for body in rules
+        if body[0] == socket_family(family) and not entries.is_ours(RULE, body, set())
+    ]
+    return priorities.place(foreign, [layout.marks.of_hop(hop) for hop in layout.hops.values()])
+
+
+def _reconcile(kernel: Netlink, goal: dict[Entry, None], present: set[Entry]) -> None:
+    """What is new comes before the old goes, so that no packet finds a gap."""
     extra = present - goal.keys()
-    _delete(kernel, [entry for entry in extra if not entry.is_forwarding])
+    # A neighbour is deleted by its address alone, which would hit its replacement.
+    _delete(kernel, [entry for entry in extra if entry.is_neighbour])
     failure: OSError | None = None
     for entry in goal:
         if entry not in present:
@@ -126,21 +174,27 @@ def _reconcile(kernel: Netlink, goal: dict[Entry, None], links: set[int]) -> Non
                 kernel.new(entry.kind, entry.body())
             except OSError as error:
                 failure = error  # One node's odd address must not cost the others their hops.
-    # A forwarding entry that has changed was replaced just now, with no gap, and this misses it.
-    _delete(kernel, [entry for entry in extra if entry.is_forwarding])
+    # A route or a forwarding entry that has changed was replaced just now, and must stay.
+    replaced = {entry.identity for entry in goal.keys() - present}
+    stale = [entry for entry in extra if not entry.is_neighbour and entry.identity not in replaced]
+    _delete(kernel, sorted(stale, key=lambda entry: entry.kind != RULE))
     if failure:
         raise failure
 
 
-def _read(kernel: Netlink, links: set[int]) -> set[Entry]:
-    dumps = [(RULE, socket.AF_UNSPEC)]
-    if links:
-        dumps += [(kind, socket.AF_UNSPEC) for kind in (ADDRESS, ROUTE, NEIGHBOUR)]
-        dumps.append((NEIGHBOUR, socket.AF_BRIDGE))
+def _read(kernel: Netlink, rules: list[bytes], links: set[int]) -> set[Entry]:
+    kinds = [
+        *((kind, socket.AF_UNSPEC) for kind in (ADDRESS, ROUTE, NEIGHBOUR)),
+        (NEIGHBOUR, socket.AF_BRIDGE),
+    ]
+    dumps = [(RULE, rules)] + [
+        (kind, kernel.dump(kind, bytes((family,)) + bytes(7 if kind == ADDRESS else 11)))
+        for kind, family in (kinds if links else ())
+    ]
     return {
         entries.read(kind, body)
-        for kind, family in dumps
-        for body in kernel.dump(kind, bytes((family,)) + bytes(7 if kind == ADDRESS else 11))
+        for kind, bodies in dumps
+        for body in bodies
         if entries.is_ours(kind, body, links)
     }
 

@@ -18,7 +18,7 @@ _LINK_HEADER = struct.Struct("xxxxIII")  # Index, flags, the flags to change.
 _MAC, _NAME, _MTU, _INFO, _PER_FAMILY = 1, 3, 4, 18, 26
 _INFO_KIND, _INFO_DATA = 1, 2
 _VNI, _LOCAL, _LEARNING, _PORT, _LOCAL6 = 1, 4, 7, 15, 17
-_INET_CONF, _RP_FILTER, _ADDRESS_GENERATION, _GENERATE_NONE = 1, 8, 8, b"\1"
+_INET_CONF, _RP_FILTER, _SRC_VALID_MARK, _ADDRESS_GENERATION, _GENERATE_NONE = 1, 8, 24, 8, b"\1"
 _UP = 1
 
 # linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/tc_mirred.h
@@ -65,11 +65,16 @@ def keep(kernel: Netlink, name: str, vni: int, mac: bytes, layout: Layout) -> in
 def relax_rp_filter(kernel: Netlink, name: str) -> None:
     """A reply comes in by the tunnel from an address that is routed elsewhere.
 
-    The higher of the link's value and `all` counts, and 2 is loose. /proc/sys is read-only in a pod.
+    The higher of the link's value and `all` counts, and 2 is loose. Even that needs some route to the
+    source, which the reply's mark provides if it counts. /proc/sys is read-only in a pod.
     """
-    for_all, own = (int((_SYSCTLS / f"ipv4/conf/{each}/rp_filter").read_text()) for each in ("all", name))
-    if own != (wanted := 2 if for_all else 0):
-        _change_family(kernel, name, socket.AF_INET, {_INET_CONF: pack({_RP_FILTER: u32(wanted)})})
+    for_all, own, by_mark = (
+        int((_SYSCTLS / "ipv4/conf" / each).read_text())
+        for each in ("all/rp_filter", f"{name}/rp_filter", f"{name}/src_valid_mark")
+    )
+    if own != (wanted := 2 if for_all else 0) or not by_mark:
+        settings = {_RP_FILTER: u32(wanted), _SRC_VALID_MARK: u32(1)}
+        _change_family(kernel, name, socket.AF_INET, {_INET_CONF: pack(settings)})
 
 
 def has_ipv6(name: str) -> bool:
