@@ -43,6 +43,8 @@ class ProxyConfig(Struct, frozen=True):
     edgemesh_filter: str = "skip-labelled"  # Or "only-labelled".
     pod_network: str = "routed"
     gateway_cidrs: tuple[str, ...] = ()
+    gateway_link: str = ""
+    localhost_node_ports: bool = False
     mark_mask: int = MARK_MASK
 
 

@@ -43,6 +43,11 @@ def priority(member: Member, services: Sequence[ScopedService], address: str) ->
     return 100 + 100 * all(serves) + 50 * member.fronts if serves[0] else 0
 
 
+def while_silent(rank: int) -> int:
+    """The priority on a link where nothing is heard. Not 0, because the LAN may only be empty."""
+    return rank // 10
+
+
 def _serves(member: Member, scoped: ScopedService, address: str) -> bool:
     if not scoped.service.external_local:
         return True

@@ -1,7 +1,7 @@
 """Runs keepalived, and hears from it which addresses this node has won."""
 
 import asyncio
-import ctypes
+import errno
 import logging
 import os
 import shutil
@@ -18,8 +18,9 @@ from edgeproxy.site.gateway.election import SAFE_WORD, Election
 FOLDER = "keepalived"
 
 _STOP_SECONDS = 3
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+# If the agent is killed, keepalived must not go on claiming an address in its name.
+_DIES_WITH_AGENT = ("--pdeathsig", "KILL")
+_OPTIONS = ("--dont-fork", "--dont-respawn", "--vrrp", "--log-console", "--no-syslog")
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Keepalived:
         self._won: dict[str, bool] = {}
         self._changed, self._inherited = changed, frozenset(held)
         self._configuration, self._unread = "", b""
+        path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+        setpriv, keepalived = _find("setpriv", "util-linux", path), _find("keepalived", "keepalived", path)
         self._folder = folder = _make_folder(state_dir)
         self._fifo = -1
         try:
@@ -44,22 +47,13 @@ class Keepalived:
             self._configure(wanted)
             self._process = subprocess.Popen(
                 [
-                    *(
-                        "keepalived",
-                        "--dont-fork",
-                        "--dont-respawn",
-                        "--vrrp",
-                        "--log-console",
-                        "--no-syslog",
-                    ),
+                    *(setpriv, *_DIES_WITH_AGENT, keepalived, *_OPTIONS),
                     *(f"--use-file={folder}/conf", f"--pid={folder}/pid", f"--vrrp_pid={folder}/vrrp-pid"),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={"PATH": f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin", "TMPDIR": str(folder)},
-                # If the agent is killed, keepalived must not go on claiming an address in its name.
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                env={"PATH": path, "TMPDIR": str(folder)},
             )
         except OSError:
             self._remove_files()
@@ -76,6 +70,10 @@ class Keepalived:
 
     def update(self, wanted: Election) -> None:
         """Until it has spoken, keepalived may not handle the signal yet. The caller is told when it does."""
+        # A router that is taken out has lost, and must not come back as its address's owner.
+        kept = {election.name_of(router.address) for router in wanted.routers}
+        known = self._won.keys() | set(map(election.name_of, self._inherited))
+        self._won |= dict.fromkeys(known - kept, False)
         if self._spoken and self._configure(wanted):
             self._process.send_signal(signal.SIGHUP)
 
@@ -144,6 +142,12 @@ class Keepalived:
             self.kill()
             self.last_words = self.last_words or f"exit status {self._process.returncode}"
             self._changed()
+
+
+def _find(program: str, package: str, path: str) -> str:
+    if found := shutil.which(program, path=path):
+        return found
+    raise OSError(errno.ENOENT, f"install the package {package}")
 
 
 def _make_folder(state_dir: Path) -> Path:

@@ -12,7 +12,7 @@ from edgeproxy.site.packets import packed, unpacked
 
 _ARP, _REQUEST, _REPLY = 0x0806, 1, 2
 _ARP_LAYOUT = struct.Struct("!HHBBH6s4s6s4s")  # RFC 826, for Ethernet and IPv4.
-_SOLICITATION, _ADVERTISEMENT, _OVERRIDE = 135, 136, 0x20  # RFC 4861.
+_SOLICITATION, _ADVERTISEMENT, _SOLICITED, _OVERRIDE = 135, 136, 0x40, 0x20  # RFC 4861.
 _ND_LAYOUT = struct.Struct("!BxxxBxxx16sBB6s")  # With one option: a link-layer address.
 _SOURCE_MAC, _TARGET_MAC = 1, 2
 
@@ -21,7 +21,7 @@ class Lan:
     """One link. The constructor raises OSError if its sockets cannot be had."""
 
     def __init__(self, link: Link) -> None:
-        self._name, self._index = link.name, link.index
+        self.name, self._index = link.name, link.index
         self._arp = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._nd: socket.socket | None = None
         try:
@@ -66,19 +66,38 @@ class Lan:
 
     def _send_arp(self, sender: bytes, target: bytes) -> None:
         packet = _ARP_LAYOUT.pack(1, 0x0800, 6, 4, _REQUEST, self._mac(), sender, bytes(6), target)
-        self._arp.sendto(packet, (self._name, _ARP, 0, 0, b"\xff" * 6))
+        self._arp.sendto(packet, (self.name, _ARP, 0, 0, b"\xff" * 6))
 
     def _send_nd(self, to: str, kind: int, flags: int, address: str, option: int) -> None:
         if self._nd is None:
-            self._nd = socket.socket(
-                socket.AF_INET6, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_ICMPV6
-            )
-            filters.accept_only(self._nd, {0: _ADVERTISEMENT << 8})
-            self._nd.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self._name.encode())
-            self._nd.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
-            self._nd.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)
+            self._nd = discovery_socket(self.name, {0: _ADVERTISEMENT << 8})
         packet = _ND_LAYOUT.pack(kind, flags, packed(address), option, 1, self._mac())
         self._nd.sendto(packet, (to, 0, 0, self._index))
+
+
+def discovery_socket(link: str, words: dict[int, int]) -> socket.socket:
+    """For neighbour discovery on one link. It receives the messages that have these 16-bit words."""
+    sock = socket.socket(socket.AF_INET6, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_ICMPV6)
+    try:
+        filters.accept_only(sock, words)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.encode())
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS, 255)
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def solicitations_for(address: str) -> dict[int, int]:
+    """The words, by their offsets, of a neighbour solicitation for the address."""
+    target = enumerate(struct.unpack("!8H", packed(address)))
+    return {0: _SOLICITATION << 8} | {8 + 2 * place: word for place, word in target}
+
+
+def answer_for(address: str, mac: bytes) -> bytes:
+    return _ND_LAYOUT.pack(_ADVERTISEMENT, _SOLICITED | _OVERRIDE, packed(address), _TARGET_MAC, 1, mac)
 
 
 def read_answer(family: Family, packet: bytes) -> tuple[str, bytes] | None:

@@ -1,30 +1,33 @@
 """Follows the gateway Services, and decides which addresses this node serves and may hold."""
 
-import ipaddress
+import asyncio
 import random
 from collections.abc import Callable
+from contextlib import suppress
 
-from edgeproxy.cluster.records import Key, Node, Record, Service
+from edgeproxy.cluster.records import Key, Node, Record, Service, family_of
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.host.facts import Link
-from edgeproxy.host.links import read_default_routes
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
-from edgeproxy.runtime.tasks import Wakeup, run_together
+from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.site.gateway import hearing
 from edgeproxy.site.gateway.claims import Claims, claims_of, is_gateway, router_ids
-from edgeproxy.site.gateway.election import Election, Router, priority
+from edgeproxy.site.gateway.election import Election, Router, priority, while_silent
 from edgeproxy.site.gateway.holder import Holder
+from edgeproxy.site.gateway.link_reports import LinkReports, Reach, Report
+from edgeproxy.site.gateway.placement import NO_LINK, Placement, place, reserved_addresses, subnet_length
 from edgeproxy.site.gateway.watch import Sighting, Watch
-from edgeproxy.site.kernel import addresses
-from edgeproxy.site.members import Roster
+from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.status import GatewayStatus
 
 _LOOK_SECONDS = 4  # Between looks at the LAN, at least. A large group looks less often.
 _ELECTION_SECONDS = 2  # After news, there may be a new holder by then.
 _FIRST_LOOK_TIMES = 3  # As in RFC 5227.
 _RETRY_SECONDS = 0.25
+_WITNESSES = 4  # The members, and the neighbours, that one round asks on a quiet link.
 
 
 class Gateways:
@@ -40,12 +43,20 @@ class Gateways:
         self._services: dict[Key, ScopedService] = {}
         self._stale = False
         self._claims = Claims()
-        self._links: dict[str, Link] = {}
+        self._ids: dict[str, int] = {}
+        self._placements: dict[str, Placement] = {}
+        self._links: dict[str, Link] = {}  # Where each address can be asked about.
+        self._own_link: Link | None = None  # The election's.
+        self._cut_off = False  # That link has lost its carrier, or the Node's address.
+        self._had_own_address = ""  # The name of the link that last did.
+        self._unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
         self._sightings: dict[str, Sighting] = {}
         self._ineligible: dict[str, str] = {}
         self._served: dict[Key, tuple[str, ...]] = {}
         self._warned: set[ObjectRef] = set()
-        self._wakeup, self._look_now = Wakeup(), Wakeup()
+        self._wakeup, self._look_now, self._listen_now = Wakeup(), Wakeup(), Wakeup()
+        self._hearing = hearing.Hearing()
+        self._reports = LinkReports(self._own_report, self._wakeup)
         self._watch = Watch()
         self._holder = Holder(context, self._wakeup, lambda what, link: self._watch.lan(link).announce(what))
         context.store.observers.append(self._object_changed)
@@ -63,10 +74,17 @@ class Gateways:
 
     async def run(self) -> None:
         try:
-            await run_together({"gateway-lan": self._keep_looking(), "gateway-holder": self._keep_holding()})
+            await run_together(
+                {
+                    "gateway-lan": self._keep_looking(),
+                    "gateway-hearing": self._keep_listening(),
+                    "gateway-holder": self._keep_holding(),
+                }
+            )
         finally:
             self._holder.step_aside()
             self._watch.keep_only(())
+            self._reports.close()
 
     async def close(self) -> None:
         await self._holder.close()
@@ -109,42 +127,58 @@ class Gateways:
             services = [scoped.service for scoped in self._services.values()]
             cidrs = self._context.config.proxy.gateway_cidrs
             claims = claims_of(services, self._roster.group, cidrs, self._reserved())
-        if claims.by_address.keys() != self._claims.by_address.keys():
+        earlier = self._placements, self._cut_off
+        self._claims, self._ids = claims, router_ids(claims.by_address)
+        self._find_own_link()
+        self._placements = {address: self._place(address) for address in claims.by_address}
+        self._links = {address: each.link for address, each in self._placements.items() if each.link}
+        if (self._placements, self._cut_off) != earlier:
             self._look_now()
-        self._claims = claims
-        self._links = {each: link for each in claims.by_address if (link := self._link_for(each))}
+            self._listen_now()
         self._accept()
 
     def _reserved(self) -> dict[str, str]:
-        """The router is known even while it is off, as it may be for minutes after a power cut."""
-        reserved = {route.router: "this node's default router" for route in read_default_routes()}
-        reserved |= dict.fromkeys(addresses.hosts_own(), "this node's own address")
-        for link in self._host.facts.links:
-            for network in (ipaddress.ip_network(each, strict=False) for each in link.prefixes):
-                if network.num_addresses > 2:
-                    ends = (network.network_address, network.broadcast_address)
-                    reserved |= {str(each): f"one end of the subnet {network}" for each in ends}
+        reserved = reserved_addresses(self._host.facts)
         for node in self._context.store.nodes.values():
             reserved |= dict.fromkeys(node.addresses, f"the address of Node {node.name}")
         return reserved
 
-    def _link_for(self, address: str) -> Link | None:
-        """The link whose subnet has the address, or else the one that the node's own address is on."""
-        wanted, own = ipaddress.ip_address(address), self._own_link()
-        for link in (*([own] if own else []), *self._host.facts.links):
-            networks = (ipaddress.ip_network(each, strict=False) for each in link.prefixes)
-            if any(wanted in network for network in networks if network.num_addresses > 1):
-                return link
-        return own
+    def _find_own_link(self) -> None:
+        facts, own = self._host.facts, self._roster.own
+        link = next((link for link in facts.links if own and own.address in link.addresses), None)
+        if link:
+            self._had_own_address = link.name
+        self._cut_off = bool(self._roster.peers) and not (link and facts.has_carrier(link))
+        self._own_link = link or next((link for link in facts.links if link.has_default_route), None)
 
-    def _own_link(self) -> Link | None:
-        links, own = self._host.facts.links, self._roster.own
-        holding = (link for link in links if own and own.address in link.addresses)
-        return next(holding, None) or next((link for link in links if link.has_default_route), None)
+    def _place(self, address: str) -> Placement:
+        was_known = self._placements.get(address, Placement()).known
+        named = self._context.config.proxy.gateway_link
+        return place(address, self._host.facts, self._own_link, named, was_known)
+
+    def _own_report(self) -> Report:
+        routers = {}
+        for address, each in self._placements.items():
+            at_home = not each.obstacle and each.link == self._own_link
+            lan = (Reach.OWN_LAN if at_home else Reach.OTHER_LAN) if each.known else Reach(0)
+            routers[self._ids[address]] = lan if self._link_obstacle(address) else lan | Reach.SERVES
+        return Report(frozenset(link.mac for link in self._links.values()), routers)
+
+    def _reported_macs(self) -> dict[bytes, str]:
+        theirs = {mac: name for name, report in self._reports.by_member.items() for mac in report.macs}
+        # A node with two links on one LAN hears its own answers.
+        return theirs | {link.mac: "" for link in self._host.facts.links}
+
+    def _is_current(self, address: str, seen: Sighting) -> bool:
+        return address in self._links and self._links[address].index == seen.link
 
     def _accept(self) -> None:
         claimed = self._claims.by_address
-        self._sightings = {address: seen for address, seen in self._sightings.items() if address in claimed}
+        self._sightings = {
+            address: seen
+            for address, seen in self._sightings.items()
+            if address in claimed and (seen.stranger or self._is_current(address, seen))
+        }
         taken = {address for address, seen in self._sightings.items() if seen.stranger}
         accepted = frozenset(((self.accepted | self._sightings.keys()) & claimed.keys()) - taken)
         if accepted != self.accepted:
@@ -177,19 +211,71 @@ class Gateways:
     async def _keep_looking(self) -> None:
         news = True
         while True:
-            self._watch.keep_only(self._links.values())
+            self._watch.keep_only(
+                [*self._links.values(), *filter(None, [self._own_link])] if self._links else ()
+            )
+            if self._placements and self._roster.own and self._roster.peers:
+                self._reports.exchange(self._roster.own, self._roster.peers)
+            else:
+                self._reports.close()
             failure = None
             try:
                 if self._links:
-                    times = 1 if self._links.keys() <= self._sightings.keys() else _FIRST_LOOK_TIMES
-                    self._sightings |= await self._watch.look(self._links, self._roster.peers, times)
-                    self._accept()
+                    await self._look()
             except OSError as error:
                 failure = f"cannot ask the LAN whether they are free: {error.strerror}"
             self._context.problems.set("GatewayFailed", "gateway addresses", failure)
             # The jitter also parts two groups that were given one address, and gave way to each other.
             pause = max(_LOOK_SECONDS, len(self._roster.peers) / 4) * random.uniform(1, 2)
-            news = await self._look_now.wait((_ELECTION_SECONDS if news else pause) if self._links else None)
+            if self._cut_off or self._unheard:
+                pause = random.uniform(0.5, 1.5)  # The looks stand in for the election.
+            elif news:
+                pause = _ELECTION_SECONDS
+            news = await self._look_now.wait(pause if self._placements else None)
+
+    async def _look(self) -> None:
+        routine = self._links.keys() <= self._sightings.keys() and not (self._cut_off or self._unheard)
+        times = 1 if routine else _FIRST_LOOK_TIMES
+        self._sightings |= await self._watch.look(self._links, self._roster.peers, self._reported_macs, times)
+        self._unheard = {
+            address: self._unheard.get(address, 0) + 1
+            for address, seen in self._sightings.items()
+            if seen.member in self._dead and seen.member in self._roster.peers
+        }
+        self._accept()
+
+    async def _keep_listening(self) -> None:
+        while True:
+            own = self._own_link
+            others = {link.index: link for link in self._links.values() if link != own}
+            if not (others and own and self._roster.peers):
+                self._hearing = hearing.Hearing()
+                await self._listen_now.wait(_LOOK_SECONDS if others else None)
+                continue
+            with suppress(OSError):  # A link has just gone.
+                await self._listen(others | {own.index: own})
+            await asyncio.sleep(hearing.ROUND_SECONDS)
+
+    async def _listen(self, links: dict[int, Link]) -> None:
+        earlier = {index: self._hears(link) for index, link in links.items()}
+        self._hearing.note(await in_thread(hearing.read_counts, links), set(self._holder.held.values()))
+        if earlier != {index: self._hears(link) for index, link in links.items()}:
+            self._wakeup()
+        quiet = [index for index in links if self._hearing.is_quiet(index)]
+        neighbours = await in_thread(hearing.read_neighbours) if quiet else {}
+        peers = [peer.address for peer in self._roster.peers.values()]
+        for index, link in links.items():
+            # The other members on that LAN hear this one question, even if nobody answers it.
+            asked = [
+                each for each, its in self._links.items() if its.index == index and link != self._own_link
+            ][:1]
+            for hosts in (peers, neighbours.get(index, [])) if index in quiet else ():
+                asked += random.sample(hosts, min(_WITNESSES, len(hosts)))
+            for address in asked:
+                self._watch.lan(link).ask(address)
+
+    def _hears(self, link: Link) -> bool:
+        return self._hearing.hears(link.index, link.index in self._holder.held.values())
 
     async def _keep_holding(self) -> None:
         while True:
@@ -197,7 +283,9 @@ class Gateways:
             failure, held = None, set(self._holder.held)
             try:
                 # An address draws traffic, so it waits for the rules, unless it is here already.
-                if self._context.view.settled and (self._dataplane.programmed or addresses.held()):
+                if self._context.view.settled and (
+                    self._dataplane.programmed or self._holder.present(self._ids)
+                ):
                     seconds = self._hold()
             except OSError as error:
                 seconds, failure = _LOOK_SECONDS, f"cannot put them on this node: {error.strerror}"
@@ -207,32 +295,80 @@ class Gateways:
             await self._wakeup.wait(seconds)
 
     def _hold(self) -> float | None:
-        own, link, peers = self._roster.own, self._own_link(), self._roster.peers
-        ids, routers = router_ids(self._claims.by_address), []
-        self._ineligible = {}
+        own, own_link, peers = self._roster.own, self._own_link, self._roster.peers
+        self._ineligible = {address: why for address in self._placements if (why := self._obstacle(address))}
+        present, routers = self._holder.present(self._ids), []
         # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
-        checked = self._sightings.keys() | addresses.held()
-        for address in sorted(self.accepted & self._links.keys() & checked):
-            if not own or not link or (peers and own.address not in link.addresses):
-                # The others would neither hear this node nor be heard by it.
-                self._ineligible[address] = "this host does not have the address that its Node gives"
-                continue
-            services = [self._services[each.key] for each in self._claims.by_address[address]]
-            rank = priority(own, services, address)
-            # Two members that cannot hear each other would both win.
-            rivals = [(priority(peers[name], services, address), name) for name in self._relayed]
-            if not rank:
-                self._ineligible[address] = "externalTrafficPolicy is Local, and no endpoint is ready here"
-            elif rivals and max(rivals) > (rank, own.name):
-                self._ineligible[address] = f"this node cannot hear {max(rivals)[1]}, which may hold it"
-            else:
-                routers.append(Router(address, ids[address], rank))
+        checked = (self._sightings.keys() | present.keys()) & self.accepted & self._links.keys()
+        for address in sorted(checked - self._ineligible.keys()):
+            assert own
+            rank, link = self._priority(own, address), self._links[address]
+            if link != own_link and not self._hearing.hears(link.index, link.index in present.values()):
+                rank = while_silent(rank)
+            routers.append(Router(address, self._ids[address], rank))
         election = None
-        if own and link and peers:
+        if own and own_link and peers and not self._cut_off:
             others = tuple(sorted({peer.address for peer in peers.values()}))
-            election = Election(link.name, own.address, others, tuple(routers))
+            election = Election(own_link.name, own.address, others, tuple(routers))
         links = {router.address: self._links[router.address] for router in routers}
-        return self._holder.update(election, links, contested=bool(peers.keys() - self._dead))
+        contested = bool(peers.keys() - self._dead or self._cut_off)
+        return self._holder.update(election, links, contested)
+
+    def _priority(self, member: Member, address: str) -> int:
+        return priority(
+            member, [self._services[each.key] for each in self._claims.by_address[address]], address
+        )
+
+    def _obstacle(self, address: str) -> str:
+        """Why this node may not hold the address just now."""
+        own, link = self._roster.own, self._links.get(address)
+        families = {family_of(ip) for each in self._claims.by_address[address] for ip in each.cluster_ips}
+        if obstacle := self._link_obstacle(address):
+            return obstacle
+        if not own or not link or (self._cut_off and self._had_own_address in ("", link.name)):
+            # The others would neither hear this node nor be heard by it.
+            return "this host does not have the address that its Node gives"
+        if family_of(address) not in families:
+            return f"no Service on it has a ClusterIP in IPv{family_of(address)}"
+        if not self._priority(own, address):
+            return "externalTrafficPolicy is Local, and no endpoint is ready here"
+        if rival := self._unheard_rival(own, address):
+            return f"this node cannot hear {rival}, which may hold it"
+        return ""
+
+    def _link_obstacle(self, address: str) -> str:
+        placement = self._placements[address]
+        if placement.obstacle or placement.known or not placement.link:
+            return placement.obstacle
+        # The link is only a guess, and a member may know better.
+        for name, report in self._reports.by_member.items():
+            reach, peer = report.routers.get(self._ids[address], Reach(0)), self._roster.peers.get(name)
+            shares_lan = peer and subnet_length(placement.link, peer.address)
+            if Reach.OTHER_LAN in reach or (Reach.OWN_LAN in reach and not shares_lan):
+                return NO_LINK
+        return ""
+
+    def _unheard_rival(self, own: Member, address: str) -> str:
+        """Two members that cannot hear each other would both win. This is the one to stand aside for."""
+        peers, reports = self._roster.peers, self._reports.by_member
+
+        def outranks(name: str) -> bool:
+            return (self._priority(peers[name], address), name) > (self._priority(own, address), own.name)
+
+        answering = self._sightings.get(address, Sighting()).member
+        if self._cut_off:
+            return answering
+        if answering in peers and address in self._unheard:
+            # Each sees the other answer on the address's LAN, so they must not give way at the same look.
+            # First goes one that hears nobody at all where the election is held.
+            isolated = self._own_link is not None and self._own_link.index in self._hearing.silent
+            if self._unheard[address] > (0 if isolated else 4) + (0 if outranks(answering) else 2):
+                return answering
+        for name in sorted(self._relayed & peers.keys()):
+            reach = reports.get(name, Report()).routers.get(self._ids[address], Reach.SERVES)
+            if Reach.SERVES in reach and outranks(name):
+                return name
+        return ""
 
 
 def _answered(address: str, seen: Sighting) -> str:

@@ -37,7 +37,7 @@ class Group:
         self.flags += ("--cluster-cidr", ",".join(CLUSTER_CIDRS)) if routed else ("--pod-network", "unrouted")
         self.source.apply(*(objects.node(node, name) for node in self.nodes))
 
-    def start(self, *nodes):
+    def start(self, *nodes, env=None):
         for node in nodes or self.nodes:
             backend = BACKENDS[self.nodes.index(node) % len(BACKENDS)]
             self.agents[node] = node.start(
@@ -47,7 +47,7 @@ class Group:
                 *("--resolv-conf", self.lab.folder / "resolv.conf", "--cni-results", self.lab.folder / "cni"),
                 *self.source.agent_flags,
                 *self.flags,
-                env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock")},
+                env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock"), **(env or {})},
             )
         for agent in (self.agents[node] for node in nodes or self.nodes):
             wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent to be ready", 60)  # noqa: B023

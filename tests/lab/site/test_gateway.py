@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from edgeproxy.cluster import names
-from edgeproxy.lab import objects
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import Flow, ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
-from tests.lab.site.group import Group, cut, links_of, peer_of, problems_of, reaches, site_of, unplugged
+from tests.lab.site.gateways import gateway, holders, one_holder
+from tests.lab.site.group import Group, cut, peer_of, problems_of, reaches, site_of, unplugged
 
 pytestmark = pytest.mark.xdist_group("site-gateway")
 
@@ -44,35 +43,6 @@ def park(lan):
     lan.source.delete(*lan.made)
     for node in lan.nodes:
         lan.label(node)
-
-
-def gateway(park, addresses, *pods, port=80, created="2026-01-01T00:00:00Z", **settings):
-    annotations = {names.GATEWAY_ADDRESSES: addresses}
-    settings |= {"type": "LoadBalancer", "loadBalancerClass": names.GATEWAY, "ports": objects.ports(port)}
-    service = park.service(*pods, annotations=annotations, **settings)
-    service.manifest["metadata"]["creationTimestamp"] = created
-    park.source.apply(service.manifest)
-    park.made.append(service.manifest)
-    return service
-
-
-def holders(nodes, address):
-    return [
-        node
-        for node in nodes
-        if any(each["local"] == address for each in links_of(node)["eth0"]["addr_info"])
-    ]
-
-
-def one_holder(nodes, address):
-    """Once all members agree on it."""
-
-    def agreed():
-        found = holders(nodes, address)
-        told = {each.holder for node in nodes for each in site_of(node).gateways if each.address == address}
-        return len(found) == 1 and told == {found[0].name} and found[0]
-
-    return wait_for(agreed, f"one holder of {address}", 30, every=0.1)
 
 
 def keepaliveds(agent):

@@ -11,6 +11,8 @@ from functools import cache
 
 import pytest
 
+from edgeproxy.lab.network import Host
+
 _numbers = itertools.count(1)
 
 
@@ -28,6 +30,10 @@ class Lan:
 
     def addresses(self, number):
         return tuple(f"{prefix}{number}" for prefix in self.prefixes)
+
+    def outsider(self, name, number=200):
+        """A machine that is on this LAN alone."""
+        return Host(self.lab, name, self.lab.router, self.bridge, self.prefixes, number)
 
     def plug(self, host, link, number=None):
         """Give the host a new link here. Its addresses end in `number`, or it has none."""

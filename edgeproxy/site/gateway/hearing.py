@@ -1,0 +1,77 @@
+"""Whether anything arrives on a link. A cut beyond the first switch or converter leaves the carrier up.
+
+The election notices that on its own link only. On the others the members ask a question each second, and
+watch the link's count of packets received.
+"""
+
+import socket
+import struct
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from edgeproxy.host import netlink
+from edgeproxy.host.netlink import LINK, NEIGHBOUR, Netlink
+from edgeproxy.site.packets import unpacked
+
+ROUND_SECONDS = 1
+# Rounds with nothing received. Where two members hear nobody but each other, a cut silences both. The holder
+# is the more patient, so that the address then stays where it is.
+_STANDBY_ROUNDS, _HOLDER_ROUNDS = 3, 5
+
+_IFLA_STATS64, _NDA_DST, _NDA_LLADDR = 23, 1, 2
+_NEIGHBOUR_HEADER, _NUD_NOARP = struct.Struct("BxxxIHxx"), 0x40
+
+
+class Hearing:
+    """Links are named by their index. No I/O."""
+
+    def __init__(self) -> None:
+        self.silent: frozenset[int] = frozenset()
+        self._counts: dict[int, int] = {}
+        self._quiet_rounds: dict[int, int] = {}
+
+    def is_quiet(self, link: int) -> bool:
+        return self._quiet_rounds.get(link, 1) > 0
+
+    def hears(self, link: int, holding: bool) -> bool:
+        """A link that has yet to be counted is trusted only if it has an address already."""
+        return link not in self.silent if link in self._counts else holding
+
+    def note(self, counts: Mapping[int, int], holding: Collection[int]) -> None:
+        """One round. `holding` are the links that have a gateway address."""
+        earlier, self._quiet_rounds = self._quiet_rounds, {}
+        silent = set()
+        for link, count in counts.items():
+            patience = _HOLDER_ROUNDS if link in holding else _STANDBY_ROUNDS
+            if link not in self._counts:
+                rounds = 1 if link in holding else patience
+            else:
+                rounds = earlier[link] + 1 if count == self._counts[link] else 0
+            self._quiet_rounds[link] = rounds
+            if rounds >= patience or (rounds and link in self.silent):
+                silent.add(link)
+        self._counts, self.silent = dict(counts), frozenset(silent)
+
+
+def read_counts(links: Collection[int]) -> dict[int, int]:
+    """The packets that each link has received. It blocks."""
+    counts = {}
+    with Netlink() as kernel:
+        for link in links:
+            with suppress(OSError):  # It has just gone.
+                attributes = netlink.unpack(kernel.get(LINK, struct.pack("4xI8x", link))[16:])
+                counts[link] = struct.unpack_from("Q", attributes[_IFLA_STATS64])[0]
+    return counts
+
+
+def read_neighbours() -> dict[int, list[str]]:
+    """By link, the hosts that answered when the kernel last asked. It blocks."""
+    with Netlink() as kernel:
+        bodies = kernel.dump(NEIGHBOUR, bytes(_NEIGHBOUR_HEADER.size))
+    found: dict[int, list[str]] = {}
+    for body in bodies:
+        domain, link, state = _NEIGHBOUR_HEADER.unpack_from(body)
+        attributes = netlink.unpack(body[_NEIGHBOUR_HEADER.size :])
+        if domain in (socket.AF_INET, socket.AF_INET6) and _NDA_LLADDR in attributes and state != _NUD_NOARP:
+            found.setdefault(link, []).append(unpacked(attributes[_NDA_DST]))
+    return found
