@@ -4,6 +4,7 @@ import re
 
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
 from edgeproxy.admin.doctor.findings import Findings, Result
+from edgeproxy.dataplane.iptables import accepts
 from edgeproxy.dataplane.iptables.host_rules import ACCEPT_CHAIN
 from edgeproxy.dataplane.model import HOP_LINK
 
@@ -12,7 +13,8 @@ _EDGEMESH_RULE = re.compile(r"^-A (KUBE-(?:PORTALS|NODEPORT)-(?:CONTAINER|HOST|N
 _DOCKER_SHUTS_BRIDGE = re.compile(r"^-A DOCKER ! -i (\S+) -o \1 -j DROP$", re.MULTILINE)
 _DOCKER_SHUTS_ADDRESS = re.compile(r"^-A PREROUTING -d \S+ ! -i (\S+) (?:-p .* )?-j DROP$", re.MULTILINE)
 _DOCKER_USER = "DOCKER-USER"  # Docker moves itself to the top of FORWARD, but keeps this chain ahead.
-_OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN})"  # The chains that every forwarded packet passes.
+# The chains that every forwarded packet passes.
+_OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN}|{re.escape(accepts.PREFIX)}FORWARD)"
 
 _TRANSLATED = "-m conntrack --ctstate DNAT"
 _FROM_HOP, _TO_HOP = f"-i {HOP_LINK}", f"-o {HOP_LINK}"  # The node at a hop's far end translates nothing.
@@ -44,7 +46,8 @@ def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Findings:
             place = _DOCKER_USER if f"\n:{_DOCKER_USER} " in dump else "FORWARD"
             yield (
                 "warning",
-                f"The FORWARD policy of {program} is DROP. {effect}",
+                f"The FORWARD policy of {program} is DROP. The agent lets clients from outside pass, but"
+                " pods lose their Services unless the network plugin's rules accept them.",
                 _at_each_boot([f"{program} -I {place} {match} -j ACCEPT" for match in missing]),
             )
     wanted = {'"dnat"': "ct status dnat accept"}  # By a word of the rule's JSON.

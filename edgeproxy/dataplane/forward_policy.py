@@ -1,0 +1,103 @@
+"""Keeps Service traffic passing where the host's iptables drop by default, as Docker and ufw have them do."""
+
+import logging
+import socket
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+
+from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.iptables import accepts
+from edgeproxy.dataplane.iptables.flavour import FLAVOURS
+from edgeproxy.dataplane.iptables.tools import Chains, Tools
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import Balance, Door, Frontend
+from edgeproxy.dataplane.nftables import requests
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import Wakeup, in_thread
+
+_CHECK_SECONDS = 5  # iptables tells nobody of a change.
+
+log = logging.getLogger(__name__)
+
+
+class _FilterTable:
+    """Of one family, in one flavour of iptables."""
+
+    def __init__(self, family: Family, tools: Tools) -> None:
+        self.family, self.tools = family, tools
+        self._written: Chains | None = None
+        self._generation = b""  # Of nftables, when this table was last found right.
+
+    def needs_look(self, wanted: Chains) -> bool:
+        """It runs no program, so a node without iptables rules pays next to nothing."""
+        if self.tools.legacy:
+            return self.tools.has_loaded("filter")
+        with suppress(BackendError):  # The kernel has no nftables.
+            if (wanted, generation := requests.generation()) != (self._written, self._generation):
+                domain = socket.AF_INET6 if self.family == 6 else socket.AF_INET
+                if any(name in accepts.BUILT_IN for name in requests.chain_names(domain, "filter")):
+                    return True
+                self._written, self._generation = wanted, generation
+        return False
+
+    def put_right(self, wanted: Chains) -> bool:
+        """Return whether that took a change. It blocks."""
+        generation = b"" if self.tools.legacy else requests.generation()
+        if script := accepts.script(wanted, self.tools.save("filter"), rewrite=wanted != self._written):
+            self.tools.restore(script)
+        self._written, self._generation = wanted, generation
+        return bool(script)
+
+
+class ForwardPolicy:
+    def __init__(self, context: Context, marks: Marks) -> None:
+        self._context, self._marks = context, marks
+        self._tables = list(_filter_tables())
+        self._unmasqueraded: set[Door] = set()
+        self._health_check_ports: Collection[int] = ()
+        self._wakeup = Wakeup()
+
+    def follow(self, changes: Mapping[Door, Frontend | None], health_check_ports: Collection[int]) -> None:
+        local = {door for door, new in changes.items() if new and isinstance(new.outside, Balance)}
+        gone = (changes.keys() - local) & self._unmasqueraded
+        if gone or not local <= self._unmasqueraded or health_check_ports != self._health_check_ports:
+            self._unmasqueraded -= gone
+            self._unmasqueraded |= local
+            self._health_check_ports = health_check_ports
+            self._wakeup()
+
+    async def run(self, programmed: Callable[[], bool]) -> None:
+        while True:
+            await self._wakeup.wait(_CHECK_SECONDS)
+            if programmed():  # Until then, a predecessor's rules are better than ours.
+                await self.put_right()
+
+    async def put_right(self) -> None:
+        proxy = self._context.config.proxy
+        for table in self._tables:
+            doors = [door for door in self._unmasqueraded if door.family == table.family]
+            wanted = accepts.rules(doors, self._health_check_ports, self._marks) if proxy.enabled else {}
+            failure = None
+            try:
+                if table.needs_look(wanted) and await in_thread(table.put_right, wanted):
+                    log.debug("followed the policies of %s", table.tools.name)
+            except BackendError as error:
+                failure = f"Service traffic is lost if it drops by default: {error}"
+            self._context.problems.set("ForwardPolicyFailed", table.tools.name, failure)
+
+
+def remove() -> list[str]:
+    """Say what was there."""
+    return [
+        f"the chains {accepts.PREFIX}* of {table.tools.name}"
+        for table in _filter_tables()
+        if table.needs_look({}) and table.put_right({})
+    ]
+
+
+def _filter_tables() -> Iterator[_FilterTable]:
+    for family in FAMILIES:
+        for flavour in FLAVOURS:
+            with suppress(BackendError):  # Its tools are not installed. `doctor` finds what that costs.
+                yield _FilterTable(family, Tools(family, flavour))

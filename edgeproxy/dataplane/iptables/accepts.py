@@ -1,0 +1,64 @@
+"""The chains that let Service traffic past a host whose iptables drop whatever they do not accept. No I/O.
+
+A drop in any table is final, so these go where the drop is, whichever back end has the Services. They come
+after the host's own rules, and override only its default.
+"""
+
+import re
+from collections.abc import Collection
+
+from edgeproxy.dataplane.iptables import hooks, tools
+from edgeproxy.dataplane.iptables.chains import masquerade_bit
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.dataplane.model import HOP_LINK, Door
+
+# Unlike the iptables back end's names, so that it never takes these for leftovers of its own.
+PREFIX = "EDGEPROXY."
+BUILT_IN = ("FORWARD", "INPUT")
+
+_CATCH_ALL = re.compile(r'(-m comment --comment ("[^"]*"|\S+) )?-j (DROP|REJECT( --reject-with \S+)?)')
+
+
+def rules(unmasqueraded: Collection[Door], health_check_ports: Collection[int], marks: Marks) -> tools.Chains:
+    """By built-in chain. A flow that keeps its source has no mark, and is known by what it asked for."""
+
+    def asked_for(door: Door) -> str:
+        address = f" --ctorigdst {door.address}" if door.address else ""
+        return f"-p {door.protocol} -m conntrack --ctstate DNAT{address} --ctorigdstport {door.port}"
+
+    forwarded = [
+        "-m conntrack --ctstate RELATED,ESTABLISHED",
+        f"-m mark --mark {masquerade_bit(marks)} -m conntrack --ctstate DNAT",
+        f"-i {HOP_LINK}",
+        f"-o {HOP_LINK}",
+        *map(asked_for, sorted(unmasqueraded)),
+    ]
+    received = [f"-p tcp -m tcp --dport {port}" for port in sorted(health_check_ports)]
+    return {
+        "FORWARD": [f"{match} -j ACCEPT" for match in forwarded],
+        "INPUT": [f"{match} -j ACCEPT" for match in received],
+    }
+
+
+def script(wanted: tools.Chains, saved: str, rewrite: bool) -> str:
+    """What makes the filter table right, given its `iptables-save`. `rewrite` trusts no rule of ours there."""
+    table = tools.parse(saved).get("filter", {})
+    written: tools.Chains = {}
+    deleted, hooking = [], []
+    for built_in in BUILT_IN:
+        chain, present = PREFIX + built_in, table.get(built_in, [])
+        jump = f"-j {chain}"
+        others = [rule for rule in present if rule != jump]
+        end = next((place for place, rule in enumerate(others) if _CATCH_ALL.fullmatch(rule)), len(others))
+        drops = end < len(others) or f"\n:{built_in} DROP " in saved
+        unhook = [f"-D {built_in} {jump}"] * present.count(jump)
+        if drops and wanted.get(built_in):
+            if rewrite or not hooks.same_rules(wanted[built_in], table.get(chain)):
+                written[chain] = wanted[built_in]
+            if jump not in present[: end + 1]:
+                place = f"-I {built_in} {end + 1}" if end < len(others) else f"-A {built_in}"
+                hooking += [*unhook, f"{place} {jump}"]
+        elif chain in table:
+            hooking += unhook
+            deleted.append(chain)
+    return hooks.script("filter", written, deleted, hooking)
