@@ -13,6 +13,13 @@ spec:
       labels: {app.kubernetes.io/name: kube-proxy-cleanup}
     spec:
       nodeSelector: {service-proxy: edgeproxy}
+      # A kube-proxy that still ran would lose its rules under it, and then put them back.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {k8s-app: kube-proxy}
       tolerations: [{operator: Exists}]
       hostNetwork: true
       dnsPolicy: Default
