@@ -118,10 +118,12 @@ spec:
             exec:
               command: [test, -f, /run/edgeproxy/ready]
             periodSeconds: 10
+            timeoutSeconds: 10 # On a busy node, starting any command can take more than the default 1 s.
           # The agent makes this file every 5 s. Removing it tests that without trusting the clock.
           livenessProbe:
             exec:
               command: [rm, /run/edgeproxy/live]
+            initialDelaySeconds: 30
             periodSeconds: 30
             timeoutSeconds: 10
             failureThreshold: 4

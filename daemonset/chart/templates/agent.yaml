@@ -47,10 +47,12 @@ spec:
             exec:
               command: [test, -f, /run/edgeproxy/ready]
             periodSeconds: 10
+            timeoutSeconds: 10 # On a busy node, starting any command can take more than the default 1 s.
           # The agent makes this file every 5 s. Removing it tests that without trusting the clock.
           livenessProbe:
             exec:
               command: [rm, /run/edgeproxy/live]
+            initialDelaySeconds: 30
             periodSeconds: 30
             timeoutSeconds: 10
             failureThreshold: 4
@@ -62,6 +64,9 @@ spec:
             {{- if .Values.cniResults }}
             - {name: cni-results, mountPath: /var/lib/cni/results, readOnly: true}
             {{- end }}
+            {{- if .Values.setSysctls }}
+            - {name: sysctls, mountPath: /run/sysctls}
+            {{- end }}
             {{- if .Values.dns.resolvConf }}
             - {name: resolver, mountPath: /run/resolver, readOnly: true}
             {{- end }}
@@ -72,6 +77,10 @@ spec:
         {{- with .Values.cniResults }}
         - name: cni-results
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if .Values.setSysctls }}
+        - name: sysctls
+          hostPath: {path: /proc/sys/net, type: Directory}
         {{- end }}
         {{- with .Values.dns.resolvConf }}
         - name: resolver
