@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Lab tests mostly wait for other processes, so there are more workers than cores.
 WORKERS ?= 4
+# Real clusters at once. Each takes about 4 GiB of memory.
+CLUSTERS ?= 2
 SECONDS ?= 60
 
 DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
@@ -11,9 +13,10 @@ TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepal
 	openssl procps prometheus systemd
 TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
+CLUSTER_PACKAGES := containerd containernetworking-plugins runc
 PERF_PACKAGES := dnsperf iperf3
 
-.PHONY: demo test lint format test-image fuzz soak perf perf-quick lock clean test-setup
+.PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
 
 demo: .venv/agent
 	@.ci/install-packages $(DEMO_PACKAGES)
@@ -32,10 +35,12 @@ format: .venv/development
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test-image: test-setup
-	@.ci/install-packages $(IMAGE_PACKAGES)
-	tests/image/build.sh
-	$(BIN)/pytest -q tests/image
+test-cluster: test-setup
+	@.ci/install-packages $(IMAGE_PACKAGES) $(CLUSTER_PACKAGES)
+	tests/cluster/images/build.sh
+	$(BIN)/pytest -q -n $(CLUSTERS) tests/cluster $(ARGS)
+
+test-image: test-cluster
 
 fuzz: .venv/development
 	$(BIN)/python tests/fuzz/run.py --seconds $(SECONDS)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds localhost/edgeproxy:test for the tests in this folder. It needs root and the Debian and PyPI
+# Builds localhost/edgeproxy:test for the tests. It needs root and the Debian and PyPI
 # mirrors, but no image registry: mmdebstrap makes the base.
 set -eu
 cd "$(dirname "$0")/../.."

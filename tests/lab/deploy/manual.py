@@ -2,18 +2,18 @@
 
 import os
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
 from edgeproxy.lab.control_plane import API_URL
+from edgeproxy.lab.pace import scaled
 
 ROOT = Path(__file__).parents[3]
 
 
-def commands_under(page, heading):
+def commands_under(page, heading, clone=ROOT):
     """The shell commands between a heading and the next."""
-    text = (ROOT / "docs" / page).read_text()
+    text = (clone / "docs" / page).read_text()
     section = re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##+ |\Z)", text, re.M | re.S)[1]
     commands, pending = [], ""
     for block in re.findall(r"```sh\n(.*?)```", section, re.S):
@@ -28,47 +28,42 @@ def commands_under(page, heading):
 
 
 class Reader:
-    """Someone at a terminal. What needs a kubelet is handed to the stand-ins."""
+    """Someone at a terminal, in a clone, who has filled in the variables that the pages leave open."""
 
-    def __init__(self, api, kubelet, settle):
-        self.api, self.kubelet, self._settle = api, kubelet, settle
+    def __init__(self, api):
+        self.api, self.clone = api, ROOT
         self.given = {"IMAGE": "localhost/edgeproxy", "API_SERVER": API_URL, "TAG": "next"}
         self.last_command = self._assignments = ""
 
     def follow(self, page, heading):
         """Returns what the last command printed."""
-        printed = ""
-        for command in commands_under(page, heading):
-            self.last_command = command
+        return self.follow_each(page, heading)[-1]
+
+    def follow_each(self, page, heading):
+        printed = []
+        for command in commands_under(page, heading, self.clone):
             if assignment := re.match(r"(\w+)=", command):
                 if assignment[1] not in self.given:
                     self._assignments += command
-            elif waited_for := re.search(r"-n (\S+) rollout status (\w+)/(\S+)", command):
-                namespace, kind, name = waited_for.groups()
-                self.api.request("GET", f"/apis/apps/v1/namespaces/{namespace}/{kind}s/{name}")
-                self.sync()
-            elif inside := re.search(r" exec daemonset/(\S+) -- (.*)", command):
-                done = self.kubelet.pods[inside[1]].exec(*shlex.split(inside[2]))
-                assert done.returncode == 0, done.stdout + done.stderr
-                printed = done.stdout
             else:
-                printed = self.type(self._assignments + command)
-        self.sync()
+                printed.append(self.type(command))
         return printed
 
-    def sync(self):
-        self.kubelet.sync()
-        self._settle()
-
     def type(self, command):
+        self.last_command = command
         environment = os.environ | self.given | {"KUBECONFIG": self.api.kubeconfig, "HOME": self.api.folder}
         with self.api.netns.entered():
             done = subprocess.run(
-                ["bash", "-eu", "-o", "pipefail", "-c", command],
-                cwd=ROOT,
+                ["bash", "-eu", "-o", "pipefail", "-c", self._assignments + command],
+                cwd=self.clone,
                 env=environment,
                 capture_output=True,
                 text=True,
+                timeout=scaled(180),
             )
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
         return done.stdout
+
+
+def complaints(doctors_report):
+    return {line.split()[1] for line in doctors_report.splitlines() if line.startswith(("warning", "error"))}

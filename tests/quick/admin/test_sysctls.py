@@ -1,4 +1,4 @@
-"""On plain files, since the table's size is the whole machine's. tests/cluster sets the rest on real nodes."""
+"""On plain files, since the table's size is the whole machine's. tests/cluster sets the rest for real."""
 
 import pytest
 
