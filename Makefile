@@ -7,6 +7,7 @@ WORKERS ?= 4
 # Real clusters at once. Each takes about 4 GiB of memory.
 CLUSTERS ?= 2
 SECONDS ?= 60
+ARCHITECTURES ?= amd64 arm64 armv7
 
 DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
@@ -14,9 +15,12 @@ TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepal
 TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 CLUSTER_PACKAGES := containerd containernetworking-plugins runc
+CROSS_PACKAGES := arch-test buildah mmdebstrap qemu-user-static
+VM_PACKAGES := cpio kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
+.PHONY: image test-lowest test-vm test-vm-x86 vm-setup
 
 demo: .venv/agent
 	@.ci/install-packages $(DEMO_PACKAGES)
@@ -41,6 +45,33 @@ test-cluster: test-setup
 	$(BIN)/pytest -q -n $(CLUSTERS) tests/cluster $(ARGS)
 
 test-image: test-cluster
+
+image:
+	@.ci/install-packages $(CROSS_PACKAGES)
+	daemonset/build-images.sh $(ARCHITECTURES)
+
+test-lowest: test-setup
+	tests/lowest.sh $(ARGS)
+
+# With ARGS, only the tests that it names run, in the x86-64 guest.
+test-vm: test-vm-x86
+ifndef ARGS
+	$(BIN)/python -m tests.vm --debian 11
+	$(MAKE) image ARCHITECTURES="arm64 armv7"
+	@.ci/install-packages qemu-system-arm
+	$(BIN)/python -m tests.vm --image arm64
+	$(BIN)/python -m tests.vm --image armv7
+endif
+
+test-vm-x86: vm-setup
+ifndef ARGS
+	$(BIN)/pytest -q tests/vm
+endif
+	$(BIN)/python -m tests.vm $(ARGS)
+
+vm-setup: test-setup
+	@.ci/install-packages $(VM_PACKAGES)
+	@$(BIN)/python -m tests.vm.debian
 
 fuzz: .venv/development
 	$(BIN)/python tests/fuzz/run.py --seconds $(SECONDS)

@@ -71,7 +71,19 @@ class Pod(Host):
     def __init__(self, node: "Node", name: str, number: int) -> None:
         self.node = node
         super().__init__(node.lab, name, node, "cni0", node.pod_prefixes, number)
+        if not Path("/proc/sys/net/bridge").exists():
+            self._route_through_node()
         self.server = self.serve()
+
+    def _route_through_node(self) -> None:
+        """Without br_netfilter, a reply from a pod on the same bridge would miss the node's NAT.
+
+        The lab may not load that module: it would change how the machine's own bridges filter.
+        """
+        self.sysctl({f"net.{ip}.conf.eth0.accept_redirects": 0 for ip in ("ipv4", "ipv6")})
+        self.sysctl({"net.ipv4.conf.all.accept_redirects": 0})
+        for prefix, cidr in zip(self.prefixes, self.node.pod_cidrs, strict=True):
+            self.ip(f"route add {prefix}1 dev eth0", f"route delete {cidr}")
 
     def delete(self) -> None:
         self.lab.servers.stop(self.server)

@@ -30,6 +30,8 @@ MACHINES = {
     ),
 }
 
+# The last two keep the kernel from taking its clocks for broken when the emulator is kept waiting.
+_KERNEL_OPTIONS = "quiet panic=-1 mitigations=off init_on_alloc=0 no_timer_check tsc=reliable"
 _BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 
 _INIT = """#!/bin/busybox sh
@@ -83,12 +85,11 @@ def run(release, architecture, folders, command, env, seconds):
         result.mkdir()
         exports = (shlex.quote(f"{name}={value}") for name, value in {**env, MARKER: "1"}.items())
         (result / "job").write_text(f"export {' '.join(exports)}\n{command}\n")
-        qemu = [*machine.qemu.split(), "-accel", _accelerator(architecture), "-smp", "2", "-m", "3000"]
+        qemu = [*machine.qemu.split(), "-accel", _accelerator(architecture), "-smp", "1", "-m", "3000"]
         qemu += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
         qemu += ["-kernel", next(kernel.glob("boot/vmlinuz-*"))]
         qemu += ["-initrd", _initramfs(kernel, folders, Path(temporary))]
-        # Without no_timer_check, a kernel on an overloaded emulator takes its timer for broken.
-        qemu += ["-append", f"console={machine.console} quiet panic=-1 mitigations=off no_timer_check"]
+        qemu += ["-append", f"console={machine.console} {_KERNEL_OPTIONS}"]
         shares = {f"share{index}": f"{path},readonly=on" for index, path in enumerate(folders.values())}
         for tag, path in (shares | {"result": result}).items():
             qemu += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={path}"]
