@@ -41,7 +41,7 @@ def rules(unmasqueraded: Collection[Door], health_check_ports: Collection[int], 
 
 
 def script(wanted: tools.Chains, saved: str, rewrite: bool) -> str:
-    """What makes the filter table right, given its `iptables-save`. `rewrite` trusts no rule of ours there."""
+    """What makes the filter table right, given its `iptables-save`. `rewrite` trusts none of our rules."""
     table = tools.parse(saved).get("filter", {})
     written: tools.Chains = {}
     deleted, hooking = [], []
