@@ -43,10 +43,15 @@ class Agent:
         self.handover = Handover(context, Candidate(self._lead, self._prepared, self._online))
 
     def ready(self) -> bool:
-        return self.dataplane.programmed and (self.dns is None or self.dns.listening)
+        serves_dns = self.dns is None or (self.dns.listening and self.dataplane.dns.settled)
+        return self.dataplane.programmed and serves_dns
 
     async def run(self) -> None:
         await self.dataplane.open()
+        if self.dns:
+            self.dns.ports.steering = "rewrites" if self.dataplane.dns.rewrites_ports else "translates"
+            self.dns.on_listeners = self.dataplane.dns.set_listeners
+            self.dataplane.dns.on_other_server = self.dns.leave_port_53
         jobs = {
             "source": self._follow_source(),
             "view": keep_fresh(self.context.view),

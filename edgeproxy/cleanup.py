@@ -6,14 +6,16 @@ from pathlib import Path
 
 from edgeproxy.dataplane import backends
 from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.dns import arp
 from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.dns.ports import GAVE_WAY_FILE
 from edgeproxy.host import capabilities, links
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.state_lock import StateLock
 from edgeproxy.site import cleanup as site
 
 # The folder may be shared with something else, so only the agent's own files go.
-_OWN_FILES = ("cache*", "admin.sock*", "handover.sock")
+_OWN_FILES = ("cache*", "admin.sock*", "handover.sock", GAVE_WAY_FILE)
 
 
 def remove_all(state_dir: Path) -> Iterator[str]:
@@ -30,6 +32,7 @@ def remove_all(state_dir: Path) -> Iterator[str]:
         yield from backends.remove_rules()
         if links.delete_link(DNS_LINK):
             yield f"link {DNS_LINK}"
+        yield from arp.remove()
         for path in sorted(path for pattern in _OWN_FILES for path in state_dir.glob(pattern)):
             path.unlink()
             yield str(path)

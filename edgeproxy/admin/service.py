@@ -102,7 +102,7 @@ class Admin:
         done = {
             "cluster state": self._context.view.complete,
             "rules": self._dataplane.programmed,
-            "DNS": self._dns is None or self._dns.listening,
+            "DNS": self._dns is None or (self._dns.listening and self._dataplane.dns.settled),
         }
         return tuple(name for name, is_done in done.items() if not is_done)
 
@@ -138,9 +138,9 @@ class Admin:
                 from edgeproxy.admin.doctor.gather import look_at_process
 
                 config, cluster = self._context.config, await self._reporter.cluster_evidence()
-                return AgentEvidence(
-                    True, config, look_at_process(config), cluster, tuple(self._context.problems)
-                )
+                paths = await self._dataplane.try_pod_paths()
+                problems = tuple(self._context.problems)
+                return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths)
 
     def _status(self, census: Census) -> Status:
         context, source = self._context, self._feed.status()

@@ -155,6 +155,8 @@ def routes_of(frontends: Sequence[Frontend], dns_addresses: tuple[str, ...]) -> 
     for frontend in sorted(frontends, key=lambda each: (not each.is_cluster_ip, each.door)):
         if frontend.door.port == DNS_PORT and frontend.door.address in dns_addresses:
             routes.append(Route(str(frontend.door), "cluster", "answer"))
+            if isinstance(frontend.action, Balance):
+                routes.append(_route(frontend, frontend.action, outside=True))
             continue
         routes.append(_route(frontend, frontend.action, outside=False))
         if frontend.outside is not None:

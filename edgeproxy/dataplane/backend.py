@@ -25,6 +25,9 @@ class Backend(Protocol):
     def write_host_rules(self, rules: HostRules) -> None:
         """These are apart from the frontends, since DNS starts before there is any cluster state."""
 
+    def rewrites_ports(self) -> bool:
+        """Whether a rule can change a packet's port without tracking its flow."""
+
     def try_out(self, frontends: Collection[Frontend]) -> None:
         """Raise if the kernel would refuse these. No packet is affected."""
 

@@ -14,6 +14,8 @@ HOP_PORT = 4793  # UDP. Clear of the 4789 and 8472 that network plugins use for 
 TUNNEL_RANGES: dict[Family, str] = {4: "240.0.0.0/5", 6: "fd65:6467:6570::/48"}
 
 DNS_LINK = "edgeproxy0"
+# The source ports of our checks of pods' paths. They are privileged, so no resolver picks one.
+CHECK_PORTS = range(512, 768)
 
 ANY_LOCAL = ""  # The address of a NodePort: any of this node's, other than loopback.
 
@@ -90,11 +92,36 @@ class HopRules(Struct, frozen=True):
         return self.own[family == 6]
 
 
+class DnsListener(Struct, frozen=True):
+    door: Door  # At port 53.
+    port: int  # Where the agent's socket is.
+    tracked: bool  # Its queries are translated to `filtered_port`. Otherwise they skip conntrack and NAT.
+    rewritten: bool  # The port is changed in each packet, unknown to firewalls and conntrack.
+    links: tuple[str, ...] | None = None  # Whose queries it gets, besides our checks. None: all pods'.
+    for_node: bool = True  # Whether it gets this node's own.
+
+    @property
+    def filtered_port(self) -> int:
+        """The port that the node's firewall sees."""
+        return self.door.port if self.rewritten else self.port
+
+
+class DnsRules(Struct, frozen=True):
+    """A query that no listener gets goes on to the Services' rules."""
+
+    listeners: tuple[DnsListener, ...] = ()
+    outside_links: tuple[str, ...] = ()  # No listener ever gets a query that arrives on these.
+
+    def of_family(self, family: Family) -> list[DnsListener]:
+        return [each for each in self.listeners if each.door.family == family]
+
+    def addresses(self, family: Family) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each.door.address for each in self.of_family(family)))
+
+
 class HostRules(Struct, frozen=True):
     """The rules that belong to the node, and to no Service."""
 
-    dns_addresses: tuple[str, ...] = ()
-    dns_untracked: bool = True
-    outside_links: tuple[str, ...] = ()  # DNS queries that arrive on these are dropped.
+    dns: DnsRules = DnsRules()
     health_check_ports: tuple[int, ...] = ()
     hops: HopRules | None = None  # None: hops are off.

@@ -6,12 +6,16 @@ import time
 from collections.abc import Mapping
 
 from edgeproxy.cluster.records import Family, Key, family_of
-from edgeproxy.dataplane import backends, dns_link
+from edgeproxy.dataplane import backends
 from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.dns.service import DnsPath
 from edgeproxy.dataplane.health_checks import HealthChecks
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HopRules, HostRules
 from edgeproxy.dataplane.planner import Planner
+from edgeproxy.dataplane.pod_path import samples
+from edgeproxy.dataplane.pod_path.checks import PathChecker
+from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.dataplane.sweeper import Sweeper
 from edgeproxy.dataplane.writer import Writer
 from edgeproxy.host import sysctls
@@ -50,6 +54,8 @@ class Dataplane:
         self._marks = Marks(context.config.proxy.mark_mask)
         self._hop_rules: HopRules | None = None
         self._sweeper = Sweeper(self._planner.doors, host, context.problems, self._marks)
+        self._checker = PathChecker()
+        self.dns = DnsPath(context, host, lambda: self._planner.setting, self._checker, self._wakeup)
         self._health_checks = HealthChecks(context, lambda: self.healthy)
         self._writers: dict[Family, Writer] = {}
         self._in_use: set[Family] = set()
@@ -99,12 +105,23 @@ class Dataplane:
                     return False
         return self.programmed
 
+    async def try_pod_paths(self) -> Trial:
+        """For the doctor."""
+        blocked = await self.dns.blocked()
+        chosen = samples.choose(self._planner.doors.holders.values(), self.dns.entrances())
+        try:
+            lost, failure = samples.lost(chosen, await self._checker.services(chosen)), self.dns.failure
+        except OSError as error:
+            lost, failure = (), error.strerror or str(error)
+        return Trial(blocked, lost, self._planner.setting.pod_cidrs, failure)
+
     async def open(self) -> None:
         """Choose the back end, or raise FatalError. It changes no rule."""
         if not self._writers:
             wanted = self._context.config.proxy.backend
             self.backend_name, chosen = await in_thread(backends.choose, wanted, self._marks)
             self._writers = {family: Writer(backend) for family, backend in chosen.items()}
+            self.dns.rewrites_ports = await in_thread(chosen[4].rewrites_ports)
 
     async def run(self) -> None:
         await self.open()
@@ -116,6 +133,7 @@ class Dataplane:
                 {
                     "rules": self._keep_rules(),
                     "drift": self._watch_for_drift(),
+                    "dns path": self.dns.run(),
                     "conntrack": self._sweeper.run(),
                     "health-checks": self._health_checks.run(),
                 }
@@ -142,6 +160,7 @@ class Dataplane:
                         log.warning("someone else changed our IPv%d rules; restoring them", family)
                         self.stats.drift_repairs += 1
                         self._writers[family].distrust()
+                        self.dns.distrust()
                         self._wakeup()
             if self.programmed and self._waiting_since is None:
                 self.stats.last_sync = time.time()
@@ -149,7 +168,6 @@ class Dataplane:
     async def _sync(self) -> bool:
         began, planner = time.monotonic(), self._planner
         planner.follow_setting()
-        # kube-dns may leave the Services' rules only once its address is here, which takes knowing the links.
         has_state = self._context.view.complete and self._knows_hops and self._host.known
         while has_state and planner.dirty:
             planner.plan(_PLAN_BATCH)
@@ -157,8 +175,7 @@ class Dataplane:
                 await asyncio.sleep(0)
         triggers = planner.take_trigger_times() if self._context.view.settled else []
         checks, rules = dict(planner.checks), self._host_rules()
-        # An address comes before the rules that lead to it, and goes after them.
-        has_addresses = await self._hold_dns_addresses(rules, remove_others=False)
+        has_addresses = rules is None or await self.dns.before_rules(rules.dns)
         syncs = self.stats.syncs
         written = {
             family: await self._sync_family(family, changes, rules, has_state)
@@ -167,7 +184,9 @@ class Dataplane:
         if self.stats.syncs > syncs:
             self.stats.sync_seconds.observe(time.monotonic() - began)
         self._report_skipped()
-        has_addresses = has_addresses and await self._hold_dns_addresses(rules, remove_others=True)
+        if rules:
+            self._sweeper.follow_dns(rules.dns, first=not self.dns.settled)
+            has_addresses = await self.dns.after_rules(rules.dns) and has_addresses
         # A host that lacks the second family of a dual-stack cluster is still of use.
         if written[self._primary_family()]:
             self._waiting_since = None
@@ -225,34 +244,15 @@ class Dataplane:
         return wrote
 
     def _host_rules(self) -> HostRules | None:
-        """None until the links are known, or DNS would be open to the LAN; and the hops, if there are any."""
-        if not self._host.known or (not self._knows_hops and self._host.facts.link(HOP_LINK)):
+        """None until those of DNS are known; and the hops, if there are any."""
+        dns = self.dns.rules()
+        if dns is None or (not self._knows_hops and self._host.facts.link(HOP_LINK)):
             return None
-        setting, facts = self._planner.setting, self._host.facts
-        addresses = setting.dns_addresses
-        if not self._context.view.complete:
-            # A predecessor's takeover stays until the cluster says otherwise.
-            addresses = tuple(dict.fromkeys(addresses + dns_link.held_addresses(facts)))
         return HostRules(
-            dns_addresses=addresses,
-            dns_untracked=not self._context.config.dns.conntrack,
-            outside_links=facts.outside_links(setting.own_addresses) if addresses else (),
+            dns=dns,
             health_check_ports=tuple(sorted({check.port for check in self._planner.checks.values()})),
             hops=self._hop_rules,
         )
-
-    async def _hold_dns_addresses(self, rules: HostRules | None, remove_others: bool) -> bool:
-        if rules is None:
-            return True
-        failure = None
-        try:
-            await (dns_link.remove_others if remove_others else dns_link.add)(
-                rules.dns_addresses, self._host.facts
-            )
-        except OSError as error:
-            failure = f"cannot put {', '.join(rules.dns_addresses)} on this node: {error.strerror}"
-        self._context.problems.set("AddressFailed", "DNS addresses", failure)
-        return failure is None
 
     async def _finish_first_sync(self) -> None:
         """Only now that ours are in place may another back end's rules go."""
@@ -277,4 +277,4 @@ class Dataplane:
 def _uses(rules: HostRules, family: Family) -> bool:
     """Hops run over IPv4 wherever the nodes have it."""
     peer_families = set(map(family_of, rules.hops.peers if rules.hops else ()))
-    return family in map(family_of, rules.dns_addresses) or peer_families == {family}
+    return bool(rules.dns.of_family(family)) or peer_families == {family}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from edgeproxy.dataplane.doors import Doors
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import Door
+from edgeproxy.dataplane.model import DnsListener, DnsRules, Door
 from edgeproxy.dataplane.stale_flows import Sweep
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.problems import Problems
@@ -20,6 +20,8 @@ class Sweeper:
         self.deleted = 0
         self._doors, self._host, self._problems, self._marks = doors, host, problems, marks
         self._pending: set[Door] = set()
+        self._listeners: frozenset[DnsListener] = frozenset()
+        self._rearranged: set[Door] = set()
         self._wakeup = Wakeup()
 
     def check(self, doors: Iterable[Door]) -> None:
@@ -28,21 +30,34 @@ class Sweeper:
         if self._pending:
             self._wakeup()
 
+    def follow_dns(self, rules: DnsRules, first: bool) -> None:
+        """Likewise, for the flows of DNS. `first` spares those that a predecessor began."""
+        listeners = frozenset(
+            each for each in rules.listeners if each.tracked and each.door.protocol == "udp"
+        )
+        changed = set() if first else {each.door for each in listeners ^ self._listeners}
+        self._listeners = listeners
+        self._rearranged |= changed
+        self.check(changed)
+
     async def run(self) -> None:
         while True:
             await self._wakeup.wait()
             doors, self._pending = self._pending, set()
-            sweep = Sweep({door: self._doors.holders.get(door) for door in doors}, self._host.facts.addresses)
+            rearranged, self._rearranged = self._rearranged, set()
+            holders = {door: self._doors.holders.get(door) for door in doors}
+            sweep = Sweep(holders, self._host.facts.addresses, self._listeners, rearranged)
             try:
                 self.deleted += await in_thread(_delete_stale, sweep, self._marks)
             except OSError as error:
                 self._problems.report("ConntrackFailed", "conntrack", f"cannot clear stale flows: {error}")
+                self._rearranged |= rearranged
                 self.check(doors)
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 self._problems.clear("ConntrackFailed", "conntrack")
                 await asyncio.sleep(_PAUSE_SECONDS)
-            del doors, sweep
+            del doors, holders, sweep
 
 
 def _delete_stale(sweep: Sweep, marks: Marks) -> int:

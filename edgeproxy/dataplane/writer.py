@@ -89,6 +89,7 @@ class Writer:
 
     def _rewrite(self, pod_cidrs: Sequence[str]) -> None:
         self.skipped = {}
+        self._written_host_rules = None  # They must end up ahead of the Services' rules.
         try:
             before = self.backend.rewrite(self._wanted.values(), pod_cidrs)
         except BackendError:

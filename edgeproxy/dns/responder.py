@@ -20,6 +20,7 @@ from edgeproxy.dns.services import TTL
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.zone import ABSENCES, APEX, GROUPS, Referral, Topic, Zone
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.dns_addresses import CHECK_QUERY, CHECK_REPLY
 from edgeproxy.scope.view import View
 
 MAX_WAITING = 2048  # Queries that wait for an upstream.
@@ -58,6 +59,9 @@ class Responder:
             return pack_rejection(body)
         limit = m.MAX_TCP_SIZE if tcp else query.udp_size or m.PLAIN_UDP_SIZE
         if query.error:
+            if body == CHECK_QUERY and not tcp:
+                self._stats.udp_queries -= 1  # It is no client's.
+                return CHECK_REPLY
             return Reply(query, Answer(query.error), limit).body
         zone = self._zone
         topics: list[Topic] = []

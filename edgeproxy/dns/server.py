@@ -3,10 +3,12 @@
 import asyncio
 import os
 import socket
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from edgeproxy.cluster.records import Record, Service
 from edgeproxy.dns.forwarder import Forwarder
+from edgeproxy.dns.ports import Ports
 from edgeproxy.dns.responder import Responder
 from edgeproxy.dns.services import alias_target
 from edgeproxy.dns.stats import DnsStats
@@ -16,23 +18,28 @@ from edgeproxy.dns.zone import Zone
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
-from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, dns_addresses
+from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, SPARE_DNS_PORT, dns_addresses
 
 DRAIN_SECONDS = 2.0
 LINGER_SECONDS = 5.0  # An address that is given up is served until the kernel no longer delivers to it.
 RETRY_SECONDS = 1.0  # For a port that something else holds.
 _BACKLOG = 1024
+_KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 
 
 class DnsServer:
     def __init__(self, context: Context) -> None:
         self.stats = DnsStats()
         self.listening = False  # On every address that it should.
+        self.ports = Ports(context.config.state_dir)
+        # Gets the port for each address and protocol, which the packet rules must lead to.
+        self.on_listeners: Callable[[Mapping[tuple[str, str], int]], None] = lambda _: None
         self._context, self._config = context, context.config.dns
         self._forwarder = Forwarder(self._config, context.problems, self.stats)
         zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
         self._responder = Responder(context.view, zone, self._forwarder, self.stats)
         self._listeners: dict[str, ExitStack] = {}
+        self._bound: dict[tuple[str, str], int] = {}
         self._connections: set[TcpConnection] = set()
         self._wakeup = Wakeup()
         context.store.on_synced.append(self._wakeup)
@@ -49,6 +56,14 @@ class DnsServer:
             self.listening = False
             while self._listeners:
                 self._listeners.popitem()[1].close()
+
+    def leave_port_53(self) -> None:
+        """For when another server has bound the very same address, and now gets its queries."""
+        if self.ports.give_way():
+            for (address, protocol), port in list(self._bound.items()):
+                if (protocol, port) == ("udp", DNS_PORT):
+                    self._give_up(address)
+            self._wakeup()
 
     async def close(self) -> None:
         loop = asyncio.get_running_loop()
@@ -79,32 +94,50 @@ class DnsServer:
                 if address not in self._listeners:
                     await self._open(address)
             self.listening = all(each in self._listeners for each in wanted)
+            # Until the cluster is known, what a predecessor served may well be kube-dns.
+            served = self._listeners.keys() & (wanted if store.synced else addresses)
+            self.on_listeners({name: port for name, port in self._bound.items() if name[0] in served})
             await self._wakeup.wait(None if self.listening and not leaving else RETRY_SECONDS)
 
     def _inherited(self) -> tuple[str, ...]:
-        """Where port 53 is already bound: by an earlier run, or by the agent that this one took over from."""
+        """Where a DNS port is already bound: by an earlier run, or by this agent's predecessor."""
         names = []
         for descriptor in self._context.sockets.descriptors():
             with socket.socket(fileno=os.dup(descriptor)) as held:
                 names.append(held.getsockname())
-        return tuple({name[0] for name in names if name[1] == DNS_PORT})
+        return tuple({name[0] for name in names if name[1] in (DNS_PORT, SPARE_DNS_PORT)})
 
     async def _open(self, address: str) -> None:
-        sockets, loop = self._context.sockets, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         try:
             with ExitStack() as opened:
-                stream = opened.enter_context(sockets.listen(socket.SOCK_STREAM, address, DNS_PORT))
-                datagram = sockets.listen(socket.SOCK_DGRAM, address, DNS_PORT)
+                stream = opened.enter_context(self._bind(address, "tcp"))
+                datagram = self._bind(address, "udp")
                 opened.callback(UdpListener(datagram, self._responder, self.stats).close)
                 server = await loop.create_server(self._new_connection, sock=stream, backlog=_BACKLOG)
                 opened.callback(server.close)
                 self._listeners[address] = opened.pop_all()
         except OSError as error:
             self._release(address)  # A socket that nobody reads would leave its clients hanging.
-            advice = "free port 53 there (a server on 0.0.0.0 holds it too), or give --no-dns"
+            port = self.ports.choices("tcp")[-1]
+            advice = f"free port {port} there (a server on 0.0.0.0 holds it too), or give --no-dns"
             self._context.problems.report("DnsPortUnavailable", address, f"{error.strerror}; {advice}")
         else:
             self._context.problems.clear("DnsPortUnavailable", address)
+
+    def _bind(self, address: str, protocol: str) -> socket.socket:
+        """An inherited socket is kept, whatever its port: queries are waiting in it."""
+        sockets, kind = self._context.sockets, _KINDS[protocol]
+        held = [port for port in (SPARE_DNS_PORT, DNS_PORT) if sockets.holds(kind, address, port)]
+        port, *others = held or self.ports.choices(protocol)
+        try:
+            bound = sockets.listen(kind, address, port, share=port == DNS_PORT and bool(others))
+        except OSError:
+            if not (others and self.ports.give_way()):
+                raise
+            return self._bind(address, protocol)
+        self._bound[address, protocol] = port
+        return bound
 
     def _give_up(self, address: str) -> None:
         if listeners := self._listeners.pop(address, None):
@@ -113,8 +146,10 @@ class DnsServer:
         self._context.problems.clear("DnsPortUnavailable", address)
 
     def _release(self, address: str) -> None:
-        for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM):
-            self._context.sockets.release(kind, address, DNS_PORT)
+        for protocol, kind in _KINDS.items():
+            self._bound.pop((address, protocol), None)
+            for port in (DNS_PORT, SPARE_DNS_PORT):
+                self._context.sockets.release(kind, address, port)
 
     def _new_connection(self) -> TcpConnection:
         return TcpConnection(self._responder, self.stats, self._connections)

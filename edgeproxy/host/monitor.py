@@ -48,12 +48,14 @@ class HostMonitor:
                 asyncio.get_running_loop().remove_reader(events.fileno())
 
     def _is_news(self, event: netlink.Message) -> bool:
-        """A renewed lease is none, and neither is a route other than a default one."""
+        """A renewed lease is none, and neither is a route that the facts leave out."""
         if event.kind == netlink.ADDRESS and (new := links.parse_address(event.body)):
             return not any(
                 link.index == new.link and new.address in link.addresses for link in self.facts.links
             )
-        return event.kind not in (netlink.ROUTE, netlink.ROUTE + 1) or not event.body[1]
+        if event.kind in (netlink.ROUTE, netlink.ROUTE + 1):
+            return not event.body[1] or links.parse_host_route(event.body) is not None
+        return True
 
     async def _read(self) -> bool:
         try:

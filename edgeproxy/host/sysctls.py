@@ -15,26 +15,43 @@ def tune(mount: Path | None) -> None:
     Forwarding changes what a host is, so it is switched on only then. IPv6's is never touched: that would
     stop the node from taking its routes from router advertisements.
     """
-    capacity = min(max(32768 * (os.cpu_count() or 1), 131072), 1048576)
-    at_least = {"netfilter/nf_conntrack_max": capacity, "netfilter/nf_conntrack_buckets": capacity // 4}
-    if mount:
-        at_least["ipv4/ip_forward"] = 1
-    exactly = {
-        "netfilter/nf_conntrack_tcp_timeout_established": 86400,
-        "netfilter/nf_conntrack_tcp_timeout_close_wait": 3600,
-        # Otherwise a reply outside the window is not translated back, and the client resets the connection.
-        "netfilter/nf_conntrack_tcp_be_liberal": 1,
-    }
     unset = []
-    for name, wanted in (at_least | exactly).items():
-        path = (mount or _NET) / name
+    for key, wanted in unmet(forwarding=mount is not None).items():
         try:
-            current = int(path.read_text())
-            if current < wanted or (current > wanted and name in exactly):
-                path.write_text(str(wanted))
+            _path(mount or _NET, key).write_text(str(wanted))
         except OSError:
-            unset.append(f"net.{name.replace('/', '.')}={wanted}")
+            unset.append(f"{key}={wanted}")
     if unset:
         log.warning(
             "cannot write sysctls here, so going on without them; on the host, set %s", " ".join(unset)
         )
+
+
+def unmet(forwarding: bool = False) -> dict[str, int]:
+    """The settings that are not as wanted, or cannot be read, with their wanted values."""
+    capacity = min(max(32768 * (os.cpu_count() or 1), 131072), 1048576)
+    at_least = {
+        "net.netfilter.nf_conntrack_max": capacity,
+        "net.netfilter.nf_conntrack_buckets": capacity // 4,
+    }
+    if forwarding:
+        at_least["net.ipv4.ip_forward"] = 1
+    exactly = {
+        "net.netfilter.nf_conntrack_tcp_timeout_established": 86400,
+        "net.netfilter.nf_conntrack_tcp_timeout_close_wait": 3600,
+        # Otherwise a reply outside the window is not translated back, and the client resets the connection.
+        "net.netfilter.nf_conntrack_tcp_be_liberal": 1,
+    }
+
+    def is_met(key: str, wanted: int) -> bool:
+        try:
+            current = int(_path(_NET, key).read_text())
+        except OSError:
+            return False
+        return current == wanted or (current > wanted and key in at_least)
+
+    return {key: wanted for key, wanted in (at_least | exactly).items() if not is_met(key, wanted)}
+
+
+def _path(folder: Path, key: str) -> Path:
+    return folder.joinpath(*key.split(".")[1:])

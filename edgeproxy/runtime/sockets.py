@@ -14,16 +14,17 @@ class Sockets:
         self._held: dict[_Name, socket.socket] = {}
         self._unclaimed: set[_Name] = set()  # Inherited, and asked for by no part since.
 
-    def listen(self, kind: socket.SocketKind, address: str, port: int) -> socket.socket:
+    def listen(self, kind: socket.SocketKind, address: str, port: int, share: bool = False) -> socket.socket:
         """A non-blocking duplicate, which the caller closes. Raises OSError if the port is taken.
 
         The socket itself stays bound, and queues what arrives, until `release`. The address, in canonical
-        form, need not be on an interface yet. "::" takes IPv4 too.
+        form, need not be on an interface yet. "::" takes IPv4 too. With `share`, a UDP port may also be
+        bound by another server that allows the same.
         """
         name = (kind, address, port)
         self._unclaimed.discard(name)
         if name not in self._held:
-            self._held[name] = _bind(kind, address, port)
+            self._held[name] = _bind(kind, address, port, share)
         duplicate = self._held[name].dup()
         duplicate.setblocking(False)
         return duplicate
@@ -32,6 +33,9 @@ class Sockets:
         """For a port that is no longer wanted. Not for a part that is merely cancelled."""
         if held := self._held.pop((kind, address, port), None):
             held.close()
+
+    def holds(self, kind: socket.SocketKind, address: str, port: int) -> bool:
+        return (kind, address, port) in self._held
 
     def descriptors(self) -> list[int]:
         return [held.fileno() for held in self._held.values()]
@@ -56,13 +60,13 @@ class Sockets:
             self._held.popitem()[1].close()
 
 
-def _bind(kind: socket.SocketKind, address: str, port: int) -> socket.socket:
+def _bind(kind: socket.SocketKind, address: str, port: int, share: bool) -> socket.socket:
     bound = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind | socket.SOCK_NONBLOCK)
     try:
         bound.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         if address == "::":
             bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        if kind == socket.SOCK_STREAM:
+        if kind == socket.SOCK_STREAM or share:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind((address, port))
         if kind == socket.SOCK_STREAM:

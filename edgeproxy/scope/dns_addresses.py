@@ -4,6 +4,13 @@ from edgeproxy.cluster.store import Store
 
 KUBE_DNS = ("kube-system", "kube-dns")
 DNS_PORT = 53
+# Where the agent listens so that port 53 stays free for others. The packet rules lead there. IANA has not
+# assigned it, and only a privileged program can take it while the agent restarts.
+SPARE_DNS_PORT = 253
+
+# The agent's check of a pod's path, without the ID: TXT in class CH, which it answers like no other server.
+_CHECK_QUESTION = b"\0\1" + bytes(6) + b"\x09edgeproxy\0" + b"\0\x10\0\3"
+CHECK_QUERY, CHECK_REPLY = b"\0\0" + _CHECK_QUESTION, b"\x84\x80" + _CHECK_QUESTION
 
 
 def dns_addresses(store: Store, configured: tuple[str, ...], kube_dns_takeover: bool) -> tuple[str, ...]:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from ipaddress import ip_address, ip_network
 
-from edgeproxy.admin.doctor import firewall
+from edgeproxy.admin.doctor import firewall, pod_paths
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
 from edgeproxy.admin.doctor.findings import Finding, Findings, Result
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 _CONNTRACK_FULL = 0.8
+# Problems that leave pods without some Service, or without DNS.
+_OUTAGES = ("RulesFailed", "ServiceSkipped", "DnsPortUnavailable")
 _NO_CLUSTER: tuple[Result, str, str] = (
     "skipped",
     "There is no cluster state to check.",
@@ -28,10 +30,20 @@ def _agent(host: HostEvidence, agent: AgentEvidence) -> Findings:
     if not agent.running:
         message = f"No agent answers in {agent.config.state_dir}."
         yield "skipped", message, "Start one, or name its folder with --state-dir."
+    elif not (agent.cluster or agent.problems):
+        yield "error", "The agent has no cluster state yet.", "Wait, or see its source in `edgeproxy status`."
+    unrouted = agent.config.proxy.pod_network == "unrouted"
     for problem in agent.problems:
+        if problem.reason == "DnsBlocked":
+            continue  # The check `dns-path` says more.
         # An agent without state serves nothing. Otherwise it has kept all that the fault does not touch.
+        is_outage = (
+            problem.reason in _OUTAGES
+            or (problem.reason, problem.subject) == ("AddressFailed", "DNS addresses")
+            or (problem.reason == "TunnelFailed" and unrouted)
+        )
         yield (
-            "warning" if agent.cluster else "error",
+            "warning" if agent.cluster and not is_outage else "error",
             f"{problem.subject}: {problem.message}",
             f"See {problem.reason} in docs/troubleshooting.md.",
         )
@@ -90,16 +102,28 @@ def _conntrack(host: HostEvidence, agent: AgentEvidence) -> Findings:
     used, limit = host.sysctls.get("net.netfilter.nf_conntrack_count", 0), host.sysctls.get(key, 0)
     if limit and used >= _CONNTRACK_FULL * limit:
         message = f"The conntrack table holds {used} of {limit} flows. When it is full, new ones are dropped."
-        yield "warning", message, _set_sysctl(key, 2 * limit)
+        yield "error" if used >= limit else "warning", message, _set_sysctl(key, 2 * limit)
+    if agent.running and agent.cluster and agent.config.proxy.enabled and host.unmet_sysctls:
+        settings = " ".join(f"{key}={value}" for key, value in host.unmet_sysctls.items())
+        yield (
+            "warning",
+            f"The agent could not give these the values that it needs: {', '.join(host.unmet_sysctls)}.",
+            f"Run `sysctl -w {settings}` on the node, and keep that in /etc/sysctl.d."
+            " Or give the chart setSysctls=true.",
+        )
 
 
 def _ports(host: HostEvidence, agent: AgentEvidence) -> Findings:
     for flag, port in host.taken_ports:
         if flag == "--dns-address":
-            remedy = "Stop EdgeMesh, or make the resolver that listens on all addresses bind only its own."
-            yield "error", f"{port} is taken.", remedy
+            yield "error", f"{port} is taken.", "Stop what holds it, or move that to another port."
         else:
             yield "warning", f"{port} is taken.", f"Stop what holds it, most often kube-proxy, or set {flag}."
+    for problem in agent.problems:
+        if problem.reason in ("PortTaken", "DnsPortUnavailable"):
+            result: Result = "warning" if problem.reason == "PortTaken" else "error"
+            remedy = "Find what holds the port with `ss -lntup`. The agent takes it once it is free."
+            yield result, f"{problem.subject}: {problem.message}", remedy
 
 
 def _resolver(host: HostEvidence, agent: AgentEvidence) -> Findings:
@@ -162,6 +186,8 @@ CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], Findings]] = {
     "permissions": _permissions,
     "forwarding": _forwarding,
     "service-route": _route,
+    "service-path": pod_paths.service_path,
+    "dns-path": pod_paths.dns_path,
     "forward-policy": firewall.forward_policy,
     "docker": firewall.docker,
     "bridge-netfilter": _bridge_netfilter,

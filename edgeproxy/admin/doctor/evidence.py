@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from edgeproxy.cluster.records import Key, family_of
+from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
 from edgeproxy.scope.dns_addresses import KUBE_DNS
@@ -17,6 +18,7 @@ class NftChain(Struct, frozen=True):
     name: str
     drops_forwarded: bool = False  # By its policy.
     rules: str = ""  # Read only for a chain that drops.
+    shuts: str = ""  # "input" or "output", for a chain at that hook that drops or rejects.
 
 
 class Firewall(Struct, frozen=True):
@@ -32,6 +34,8 @@ class HostEvidence(Struct, frozen=True):
     routes: tuple[str, ...] | None = None  # IPv4 destinations, as CIDRs. None: they could not be read.
     firewall: Firewall | None = None  # None: it could not be read.
     taken_ports: tuple[tuple[str, str], ...] = ()  # (the flag that moves it, what could not be bound)
+    unmet_sysctls: dict[str, int] = {}  # Conntrack's, with the values that the agent wants.
+    unserved_dns: tuple[str, ...] = ()  # Addresses of the agent's link on which nothing listens.
 
 
 class ProcessEvidence(Struct, frozen=True):
@@ -59,6 +63,7 @@ class AgentEvidence(Struct, frozen=True):
     process: ProcessEvidence = ProcessEvidence()
     cluster: ClusterEvidence | None = None  # None: there is no cluster state.
     problems: tuple[Problem, ...] = ()
+    paths: Trial | None = None  # None: no agent has tried them.
 
 
 class AddressCensus:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,11 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproxy.admin.doctor.evidence import Firewall, HostEvidence, NftChain, ProcessEvidence
+from edgeproxy.dataplane.dns.link import held_addresses
 from edgeproxy.dns.resolv_conf import name_servers
-from edgeproxy.host import capabilities
+from edgeproxy.host import capabilities, sysctls
+from edgeproxy.host.links import read_facts
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.sockets import Sockets
-from edgeproxy.scope.dns_addresses import DNS_PORT
+from edgeproxy.scope.dns_addresses import DNS_PORT, SPARE_DNS_PORT
 
 _SYSCTLS = (
     "net.ipv4.ip_forward",
@@ -24,6 +27,8 @@ _SYSCTLS = (
     "net.netfilter.nf_conntrack_count",
     "net.netfilter.nf_conntrack_max",
 )
+_PROXIES = ("edgeproxy", "kube-proxy")  # How their tables' names begin.
+_DNS_PORTS = (DNS_PORT, SPARE_DNS_PORT)
 _COMMAND_SECONDS = 60  # A dump of kube-proxy's rules for a large cluster is slow.
 
 
@@ -49,6 +54,8 @@ def look_at_host(config: Config, try_ports: bool) -> HostEvidence:
         routes=_routes(),
         firewall=_firewall(),
         taken_ports=_taken_ports(config) if try_ports else (),
+        unmet_sysctls=sysctls.unmet(),
+        unserved_dns=_unserved_dns() if try_ports else (),
     )
 
 
@@ -72,8 +79,29 @@ def _firewall() -> Firewall | None:
         if chain := item.get("chain"):
             name = chain["family"], chain["table"], chain["name"]
             drops = chain.get("hook") == "forward" and chain.get("policy") == "drop"
-            chains.append(NftChain(*name, drops, _rules_of(*name) if drops else ""))
+            chains.append(NftChain(*name, drops, _rules_of(*name) if drops else "", _shut_hook(chain)))
     return Firewall(tuple(chains), listing is None and "iptables-nft" in dumps, dumps)
+
+
+def _shut_hook(chain: dict[str, str]) -> str:
+    hook = chain.get("hook", "")
+    if (
+        hook not in ("input", "output")
+        or chain.get("type") != "filter"
+        or chain["table"].startswith(_PROXIES)
+    ):
+        return ""
+    shuts = chain.get("policy") == "drop" or re.search(
+        '{"(drop|reject)":', _rules_of(chain["family"], chain["table"], chain["name"])
+    )
+    return hook if shuts else ""
+
+
+def _unserved_dns() -> tuple[str, ...]:
+    listing = _output("ss", "--listening", "--udp", "--numeric", "--no-header")
+    bound = set((listing or "").replace("[", "").replace("]", "").split())
+    held = sorted(held_addresses(read_facts())) if listing is not None else ()
+    return tuple(each for each in held if bound.isdisjoint(f"{each}:{port}" for port in _DNS_PORTS))
 
 
 def _rules_of(family: str, table: str, name: str) -> str:
@@ -88,7 +116,8 @@ def _taken_ports(config: Config) -> tuple[tuple[str, str], ...]:
     ]
     for address in config.dns.addresses if config.dns.enabled else ():
         wanted += [
-            ("--dns-address", kind, address, DNS_PORT) for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM)
+            ("--dns-address", kind, address, SPARE_DNS_PORT)
+            for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM)
         ]
     taken, sockets = [], Sockets()
     for flag, kind, address, port in wanted:

@@ -61,6 +61,9 @@ class IptablesBackend:
         self._replace(wanted, tools.parse(self._tools.save()), host=True)
         self._host_tables = wanted
 
+    def rewrites_ports(self) -> bool:
+        return False
+
     def try_out(self, frontends: Collection[Frontend]) -> None:
         """`iptables-restore --test` stops short of the kernel, so this writes chains that nothing calls."""
         trial = tree.Tree(self._family, (), self._marks)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from edgeproxy.dataplane.iptables.chains import PREFIX
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX
 from edgeproxy.dataplane.iptables.tools import Chains
+from edgeproxy.dataplane.iptables.tree import SERVICES
 
 # What a rule matches and where it leads. iptables-save words the rest in its own way, version by version.
 _ESSENCE = re.compile(r"(?:^| )(?:-[sdjgi]|--dport|--to-destination) (\S+)")
@@ -47,6 +48,8 @@ def is_hooked(hook: Hook, saved: Chains) -> bool:
     place = rules.index(jump)
     if hook.last:
         return not any(map(_SETS_A_MARK.search, rules[place:]))
+    if hook.chain.startswith(HOST_PREFIX) and f"-j {SERVICES}" in rules[:place]:
+        return False  # The takeover of kube-dns must come before that Service's own rules.
     ahead = [rule for rule in rules[:place] if not _MAY_STAY_AHEAD.search(rule)]
     return not any(hook.first or "-j KUBE-" in rule for rule in ahead)
 

@@ -1,12 +1,11 @@
 """The chains that belong to no Service. No I/O."""
 
-from edgeproxy.cluster.records import Family, family_of
-from edgeproxy.dataplane.iptables import hops
+from edgeproxy.cluster.records import Family
+from edgeproxy.dataplane.iptables import dns_rules, hops
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, masquerade_bit, verdict_mark
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, HostRules, Verdict
-from edgeproxy.scope.dns_addresses import DNS_PORT
 
 _VERDICTS, ACCEPT_CHAIN = f"{PREFIX}VERDICTS", f"{PREFIX}ACCEPT"
 
@@ -41,7 +40,7 @@ def services_filter(marks: Marks) -> Table:
 
 
 def tables(family: Family, rules: HostRules, marks: Marks) -> dict[str, Table]:
-    parts = [_dns_rules([each for each in rules.dns_addresses if family_of(each) == family], rules)]
+    parts = [dns_rules.rules(rules.dns.of_family(family), rules.dns.outside_links)]
     parts.append(
         {
             ("filter", "INPUT"): [
@@ -54,32 +53,7 @@ def tables(family: Family, rules: HostRules, marks: Marks) -> dict[str, Table]:
         for (name, built_in), lines in part.items():
             if lines:
                 table, chain = made.setdefault(name, Table({}, [])), HOST_PREFIX + built_in
-                if chain not in table.chains:
+                if chain not in table.chains and built_in != dns_rules.TAKE:
                     table.hooks.append(Hook(built_in, chain))
                 table.chains.setdefault(chain, []).extend(lines)
     return made
-
-
-def _dns_rules(addresses: list[str], rules: HostRules) -> dict[tuple[str, str], list[str]]:
-    pairs = [
-        (address, f"-p {protocol} -m {protocol}") for address in addresses for protocol in ("udp", "tcp")
-    ]
-    queries = [f"-d {address} {protocol} --dport {DNS_PORT}" for address, protocol in pairs]
-    replies = [f"-s {address} {protocol} --sport {DNS_PORT}" for address, protocol in pairs]
-    guard = [
-        f"-d {address} -i {link.replace('*', '+')} {protocol} --dport {DNS_PORT} -j DROP"
-        for address, protocol in pairs
-        for link in rules.outside_links
-        if link != "*"
-    ]
-
-    def untracked(matches: list[str]) -> list[str]:
-        return [f"{match} -j CT --notrack" for match in matches] if rules.dns_untracked else []
-
-    return {
-        ("raw", "PREROUTING"): guard + untracked(queries),
-        ("raw", "OUTPUT"): untracked(queries + replies),
-        # Untracked packets match no firewall's rule for established flows.
-        ("filter", "INPUT"): [f"{match} -j ACCEPT" for match in queries],
-        ("filter", "OUTPUT"): [f"{match} -j ACCEPT" for match in replies],
-    }

@@ -88,6 +88,15 @@ class NftablesBackend:
             requests.delete_table(self._domain, host_rules.TABLE)
             self._nft.change(table, script)
 
+    def rewrites_ports(self) -> bool:
+        """Recent kernels forbid it in a user namespace."""
+        table = f"{self._live.layout.ip} edgeproxy-trial"
+        try:
+            self._nft.change(table, f"table {table} {{ chain trial {{ udp dport set 1; }}; }}", dry=True)
+        except BackendError:
+            return False
+        return True
+
     def try_out(self, frontends: Collection[Frontend]) -> None:
         pending = list(frontends)
         for start in range(0, max(1, len(pending)), _TRIAL_BATCH):

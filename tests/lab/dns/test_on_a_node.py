@@ -79,7 +79,7 @@ def ask_in_pairs(host, address, pairs):
 
 
 @each_backend
-def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_not(world, backend):
+def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_sent_on(world, backend):
     node, pod, outsider = world.node, world.pod, world.site.outsider("laptop")
     addresses = (DNS, KUBE_DNS, DNS6, KUBE_DNS6)
     world.start("--backend", backend, *(f"--dns-address={each}" for each in addresses[::2]))
@@ -91,7 +91,8 @@ def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_not(world, back
         ask_in_pairs(pod, address, 50)
         for host in (pod, node):
             assert ask(host, address, WEB) == ask(host, address, WEB, tcp=True) == OURS
-    assert world.tracked() == []
+    # iptables can lead TCP to another port only by translating it.
+    assert [line for line in world.tracked() if backend == "nftables" or line.startswith("udp")] == []
 
     # A pod is told by its link: this one's address is in no podCIDR.
     pod.ip(
@@ -160,7 +161,10 @@ def test_the_takeover_follows_the_service_and_changes_show_at_once(world):
     world.wait_for_answer("10.96.0.11", OURS)
     wait_equal(lambda: ask(world.pod, DNS, f"new.{SVC}"), ["10.96.0.30"], seconds=10)
     world.manifests.delete(moved)
-    wait_for(lambda: "10.96.0.1" not in world.node.run("ip", "address"), "the addresses to go")
+    wait_for(
+        lambda: "10.96.0.1" not in world.node.run("ip", "route", "show", "table", "all"),
+        "the addresses to go",
+    )
 
 
 def test_with_the_api_out_of_reach_services_fail_and_outside_names_work(lab):

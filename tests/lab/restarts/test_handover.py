@@ -100,7 +100,7 @@ def test_a_successor_that_cannot_serve_gives_the_lead_back(world):
     squatter = world.node.socket(socket.AF_INET, socket.SOCK_DGRAM)
     world.node.ip("address add 192.0.2.53/32 dev lo")
     with squatter:
-        squatter.bind(("192.0.2.53", 53))
+        squatter.bind(("192.0.2.53", 253))
         flags = ("--dns-address", "192.0.2.53", "--probe-dir", probes)
         broken = world.node.start_agent(*world.source.agent_flags, *flags)
         assert broken.popen.wait(60) == 1

@@ -12,13 +12,18 @@ from edgeproxy.admin.doctor.evidence import (
     ProcessEvidence,
 )
 from edgeproxy.admin.reporter import Reporter
+from edgeproxy.dataplane.pod_path.samples import LostPath
+from edgeproxy.dataplane.pod_path.trial import BlockedDns, Trial
 from edgeproxy.runtime.config import Config, DnsConfig, ProxyConfig
+from edgeproxy.runtime.problems import Problem
 from tests.quick.admin.scenery import cluster, on
 
 FORWARDING = {"net.ipv4.ip_forward": 1}
 HOST = HostEvidence(FORWARDING, routes=("10.96.0.0/12",), firewall=Firewall())
 CLUSTER = ClusterEvidence(True, "shop", False, ("169.254.96.16", "10.96.0.10"), {}, "10.96.0.1")
-AGENT = AgentEvidence(True, Config("a1"), ProcessEvidence(nameservers=("192.0.2.53",)), CLUSTER)
+AGENT = AgentEvidence(
+    True, Config("a1"), ProcessEvidence(nameservers=("192.0.2.53",)), CLUSTER, paths=Trial()
+)
 REPEATED = {"cluster": structs.replace(CLUSTER, repeated={"172.17.0.2": ("a1", "a2")})}
 OURSELVES = ("169.254.96.16", 53)
 
@@ -29,6 +34,14 @@ def config(**fields):
 
 def rules(*lines):
     return {"firewall": Firewall(iptables={"iptables-legacy": "\n".join(("", *lines, ""))})}
+
+
+def problem(reason, subject="it"):
+    return {"problems": (Problem(reason, subject, "a cause"),)}
+
+
+def lost(local):
+    return {"paths": Trial(lost_services=(LostPath(("cni0",), ("10.96.0.20:80/tcp",), 4, local),))}
 
 
 KUBE_PROXY = rules("-A KUBE-SERVICES -j KUBE-NODEPORTS")
@@ -75,6 +88,20 @@ UNROUTED = config(proxy=ProxyConfig(pod_network="unrouted"))
         ({}, {"cluster": structs.replace(CLUSTER, node_found=False, group="")}, {"group": "error"}),
         ({}, REPEATED, {"pod-addresses": "error"}),
         ({}, REPEATED | UNROUTED, {}),
+        ({"unmet_sysctls": {"net.netfilter.nf_conntrack_max": 131072}}, {}, {"conntrack": "warning"}),
+        ({}, problem("PortTaken"), {"agent": "warning", "ports": "warning"}),
+        ({}, problem("DnsPortUnavailable"), {"agent": "error", "ports": "error"}),
+        ({}, problem("RulesFailed"), {"agent": "error"}),
+        ({}, problem("AddressFailed", "DNS addresses"), {"agent": "error"}),
+        ({}, problem("TunnelFailed"), {"agent": "warning"}),
+        ({}, problem("TunnelFailed") | UNROUTED, {"agent": "error"}),
+        ({}, {"cluster": None}, {"agent": "error", "group": "skipped", "pod-addresses": "skipped"}),
+        ({}, lost(local=True), {"service-path": "error"}),
+        (rules(":KUBE-POD-FW-A - [0:0]"), lost(local=True), {"service-path": "warning"}),
+        (rules(":KUBE-POD-FW-A - [0:0]"), lost(local=False), {"service-path": "error"}),
+        ({}, {"paths": Trial((BlockedDns("cni0", "10.96.0.10", "udp", 53),))}, {"dns-path": "error"}),
+        ({}, {"paths": None}, {"service-path": "skipped", "dns-path": "skipped"}),
+        (rules(":INPUT DROP [0:0]"), {"paths": None}, {"service-path": "skipped", "dns-path": "warning"}),
     ],
 )
 def test_findings(host, agent, expected):

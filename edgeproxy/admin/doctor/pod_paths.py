@@ -1,0 +1,161 @@
+"""The doctor's word on whether pods reach DNS and Services, with the rule for the firewall at hand."""
+
+import re
+import shlex
+from collections.abc import Collection
+from ipaddress import ip_network
+
+from edgeproxy.admin.doctor.evidence import AgentEvidence, Firewall, HostEvidence, NftChain
+from edgeproxy.admin.doctor.findings import Findings
+from edgeproxy.cluster.records import family_of
+from edgeproxy.dataplane.pod_path.samples import LostPath
+from edgeproxy.scope.dns_addresses import DNS_PORT
+
+_Door = tuple[str, int]  # A DNS address, and the port that the firewall sees.
+
+_ASK_AGAIN = "Run this again beside a running agent."
+_SAFE = "This opens nothing to the LAN, whose queries the agent drops itself."
+
+
+def dns_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    firewall, paths = host.firewall or Firewall(), agent.paths
+    if not agent.config.dns.enabled:
+        return
+    if not agent.running and host.unserved_dns:
+        yield (
+            "error",
+            f"Queries to {', '.join(host.unserved_dns)} are delivered to this node, where no agent answers.",
+            "Start the agent, or remove what it left with `edgeproxy cleanup`.",
+        )
+    elif paths and paths.blocked_dns:
+        links = ", ".join(sorted({each.link for each in paths.blocked_dns}))
+        doors = sorted({(each.address, each.port) for each in paths.blocked_dns})
+        yield (
+            "error",
+            f"Pods on {links} get no answer from the agent at {', '.join(dict(doors))}."
+            " Those that ask kube-dns are sent on to its pods, if it has any, and so depend on the uplink.",
+            _dns_remedy(firewall, doors)
+            or "Accept port 53 to those addresses, and the replies, in this node's firewall and network"
+            " policies. A policy that admits only replies to tracked flows needs --dns-conntrack.",
+        )
+    elif not paths or paths.failure:
+        addresses = agent.cluster.dns_addresses if agent.cluster else agent.config.dns.addresses
+        untried = f"A pod's path to DNS was not tried: {paths.failure if paths else 'only an agent can'}."
+        if remedy := _dns_remedy(firewall, [(address, DNS_PORT) for address in addresses]):
+            yield "warning", f"{untried} This node has a firewall, which may drop their queries.", remedy
+        else:
+            yield (
+                "skipped",
+                untried,
+                "See DnsPathUnchecked in docs/troubleshooting.md." if paths else _ASK_AGAIN,
+            )
+
+
+def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
+    firewall, paths = host.firewall or Firewall(), agent.paths
+    if not agent.config.proxy.enabled:
+        return
+    if not paths or paths.failure:
+        untried = (
+            f"A pod's path to Services was not tried: {paths.failure if paths else 'only an agent can'}."
+        )
+        yield "skipped", untried, "See DnsPathUnchecked in docs/troubleshooting.md." if paths else _ASK_AGAIN
+    elif lost := paths.lost_services:
+        # A network policy of the endpoints' namespace stops our try just as it would stop a stranger.
+        policy = all(each.local for each in lost) and _has_policies(firewall)
+        links = ", ".join(sorted({link for each in lost for link in each.links}))
+        services = ", ".join(service for each in lost for service in each.services)
+        yield (
+            "warning" if policy else "error",
+            f"A pod's connections from {links} to {services} are lost on this node"
+            + (", unless it is their network policies that turn this one away." if policy else "."),
+            _routing_remedy(firewall, lost, paths.pod_cidrs)
+            or "Mend what the checks forwarding and forward-policy report. Otherwise, this node has no"
+            " working route to the endpoints, which edgeproxy explain lists.",
+        )
+
+
+def _dns_remedy(firewall: Firewall, doors: Collection[_Door]) -> str:
+    commands = []
+    has_ufw = _has_ufw(firewall)
+    if has_ufw:
+        commands += [f"ufw allow to {address} port {port}" for address, port in doors]
+        if any(_shuts("OUTPUT", dump) for dump in firewall.iptables.values()):
+            commands += [f"ufw allow out from {address} port {port}" for address, port in doors]
+    if _has_firewalld(firewall):
+        rules = (
+            f"rule family=ipv{family_of(address)} destination address={address}"
+            f" port port={port} protocol={each}"
+            for address, port in doors
+            for each in ("udp", "tcp")
+        )
+        options = " ".join(f"--add-rich-rule='{rule} accept'" for rule in rules)
+        commands += [f"firewall-cmd --permanent {options}", "firewall-cmd --reload"]
+    lasting = len(commands)
+    for program, dump in firewall.iptables.items() if not (has_ufw or commands) else ():
+        commands += [
+            f"{program} -I {chain} -{end} {address} -p {protocol} --{end}port {port} -j ACCEPT"
+            for chain, end in (("INPUT", "d"), ("OUTPUT", "s"))
+            if _shuts(chain, dump)
+            for address, port in doors
+            if (family_of(address) == 6) == program.startswith("ip6")
+            for protocol in ("udp", "tcp")
+        ]
+    for chain in firewall.nft_chains:
+        if chain.shuts in ("input", "output") and not _is_managed(chain):
+            commands += _nft_commands(chain, doors)
+    if not commands:
+        return ""
+    return f"Run `{'; '.join(commands)}`{'' if lasting == len(commands) else ' at each boot'}. {_SAFE}"
+
+
+def _nft_commands(chain: NftChain, doors: Collection[_Door]) -> list[str]:
+    end, place = "d" if chain.shuts == "input" else "s", shlex.join((chain.family, chain.table, chain.name))
+    return [
+        f"nft insert rule {place} {ip} {end}addr {address} th {end}port {port} accept"
+        for address, port in doors
+        if chain.family in ("inet", ip := "ip6" if family_of(address) == 6 else "ip")
+    ]
+
+
+def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: Collection[str]) -> str:
+    families = {each.family for each in lost}
+    sources = [f"from {cidr}" for cidr in pod_cidrs if ip_network(cidr).version in families]
+    commands = []
+    if _has_ufw(firewall) and any(":FORWARD DROP " in dump for dump in firewall.iptables.values()):
+        by_link = sorted({f"in on {link}" for each in lost for link in each.links})
+        commands += [f"ufw route allow {each}" for each in sources or by_link]
+        commands += [f"ufw route allow to {each.split()[1]}" for each in sources]
+    if _has_firewalld(firewall):
+        options = [f"--add-source={each.split()[1]}" for each in sources]
+        options = options or sorted({f"--add-interface={link}" for each in lost for link in each.links})
+        commands += [f"firewall-cmd --permanent --zone=trusted {' '.join(options)}", "firewall-cmd --reload"]
+    return f"Run `{'; '.join(commands)}`." if commands else ""
+
+
+def _has_ufw(firewall: Firewall) -> bool:
+    """`ufw disable` leaves its chains, but empty."""
+    return any(
+        re.search(r"^-A ufw6?-before-input ", dump, re.MULTILINE) for dump in firewall.iptables.values()
+    )
+
+
+def _has_firewalld(firewall: Firewall) -> bool:
+    in_iptables = any("\n:INPUT_ZONES " in dump for dump in firewall.iptables.values())
+    return in_iptables or any(chain.table == "firewalld" for chain in firewall.nft_chains)
+
+
+def _has_policies(firewall: Firewall) -> bool:
+    return any(
+        re.search("^:(KUBE-POD-FW-|cali-pi-)", dump, re.MULTILINE) for dump in firewall.iptables.values()
+    )
+
+
+def _shuts(chain: str, dump: str) -> bool:
+    """By its policy, or by a rule for all packets."""
+    return bool(re.search(f"^(:{chain} DROP |-A {chain} -j (DROP|REJECT))", dump, re.MULTILINE))
+
+
+def _is_managed(chain: NftChain) -> bool:
+    """By firewalld, or by iptables."""
+    return chain.table == "firewalld" or (chain.family != "inet" and chain.name in ("INPUT", "OUTPUT"))

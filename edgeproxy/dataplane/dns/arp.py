@@ -1,0 +1,109 @@
+"""Keeps kube-dns's ClusterIP out of ARP on the LAN. Every call blocks.
+
+Linux answers ARP for a local address on every link, and names it as the sender of a request when the packet
+that waits is from that address. IPv6 does neither. The sysctls that would stop it belong to the node's owner.
+"""
+
+import shutil
+import subprocess
+from contextlib import suppress
+from typing import NamedTuple
+
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.nftables import requests
+from edgeproxy.dataplane.nftables.library import Nft
+
+_NFPROTO_ARP, _TABLE = 3, "edgeproxy"
+_CHAINS = {"INPUT": "EDGEPROXY-INPUT", "OUTPUT": "EDGEPROXY-OUTPUT"}
+_TIMEOUT_SECONDS = 30
+
+
+class Hidden(NamedTuple):
+    addresses: tuple[str, ...] = ()
+    links: tuple[str, ...] = ()  # A name may end in `*`.
+    senders: tuple[tuple[str, str], ...] = ()  # A link, and the address that its requests should name.
+
+
+class ArpFilter:
+    """It uses nftables under every back end, since iptables sees no ARP. Kernels without have arptables."""
+
+    def __init__(self) -> None:
+        self._nft: Nft | None = None
+
+    def write(self, hidden: Hidden) -> None:
+        if not hidden.addresses:
+            remove()
+            return
+        try:
+            self._nft = self._nft or Nft()
+            try:
+                self._nft.change(f"arp {_TABLE}", _nft_script(hidden))
+            except BackendError:  # In a user namespace, rules may not rewrite packets.
+                self._nft.change(f"arp {_TABLE}", _nft_script(hidden._replace(senders=())))
+        except BackendError as error:
+            try:
+                write_arptables(hidden)
+            except BackendError as other:
+                raise BackendError(f"nftables: {error}; arptables: {other}") from other
+
+
+def remove() -> list[str]:
+    """Say what was there."""
+    removed = []
+    with suppress(BackendError):
+        removed += [f"nftables table arp {_TABLE}"] * requests.delete_table(_NFPROTO_ARP, _TABLE)
+    with suppress(BackendError, OSError), open("/proc/net/arp_tables_names") as loaded:  # noqa: PTH123
+        for built_in, chain in _CHAINS.items() if loaded.read() else ():
+            for command in (("-D", built_in, "-j", chain), ("-F", chain), ("-X", chain)):
+                _arptables(*command)
+            removed.append(f"arptables chain {chain}")
+    return removed
+
+
+def write_arptables(hidden: Hidden) -> None:
+    for built_in, chain in _CHAINS.items():
+        with suppress(BackendError):  # It exists.
+            _arptables("-N", chain)
+        _arptables("-F", chain)
+        if chain not in _arptables("-L", built_in, "-n"):
+            _arptables("-I", built_in, "-j", chain)
+    for address in hidden.addresses:
+        for link in hidden.links:
+            match = ("-i", link.replace("*", "+"), "--opcode", "1", "-d", address)
+            _arptables("-A", _CHAINS["INPUT"], *match, "-j", "DROP")
+        for link, sender in hidden.senders:
+            match = ("-o", link, "--opcode", "1", "-s", address)
+            _arptables("-A", _CHAINS["OUTPUT"], *match, "-j", "mangle", "--mangle-ip-s", sender)
+
+
+def _nft_script(hidden: Hidden) -> str:
+    table, request = f"arp {_TABLE}", "arp operation request"
+    lines = [f"flush table {table}"]
+    lines += [
+        f"add chain {table} {hook} {{ type filter hook {hook} priority 0; }}" for hook in ("input", "output")
+    ]
+    for address in hidden.addresses:
+        lines += [
+            f'add rule {table} input arp daddr ip {address} {request} iifname "{link}" drop'
+            for link in hidden.links
+        ]
+        lines += [
+            f'add rule {table} output arp saddr ip {address} {request} oifname "{link}"'
+            f" arp saddr ip set {sender}"
+            for link, sender in hidden.senders
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _arptables(*arguments: str) -> str:
+    if not (
+        program := shutil.which("arptables-legacy") or shutil.which("arptables-legacy", path="/usr/sbin")
+    ):
+        raise BackendError("arptables-legacy is missing: install the package arptables")
+    try:
+        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(str(error)) from error
+    if done.returncode:
+        raise BackendError(" ".join(done.stderr.split())[:200])
+    return done.stdout

@@ -1,0 +1,243 @@
+"""Works out the DNS rules from the server's listeners, and keeps checking that pods get through to them."""
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from edgeproxy.cluster.records import family_of
+from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.dns import link
+from edgeproxy.dataplane.dns.arp import ArpFilter, Hidden
+from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Path, Takeover
+from edgeproxy.dataplane.frontends import Setting
+from edgeproxy.dataplane.model import DnsListener, DnsRules, Door
+from edgeproxy.dataplane.pod_path.checks import WAITS, PathChecker, is_from_another_server
+from edgeproxy.dataplane.pod_path.entrances import Entrance, entrances
+from edgeproxy.dataplane.pod_path.trial import BlockedDns
+from edgeproxy.host.facts import HostFacts, is_plain_name
+from edgeproxy.host.monitor import HostMonitor
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import Wakeup, in_thread
+from edgeproxy.scope.choice import is_usable
+from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
+
+_SUBJECT = "DNS for pods"
+_LINK_IS_AWAY = (errno.ENODEV, errno.ENXIO, errno.ENETDOWN)
+
+
+class DnsPath:
+    def __init__(
+        self,
+        context: Context,
+        host: HostMonitor,
+        setting: Callable[[], Setting],
+        checker: PathChecker,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.failure = ""  # Why paths cannot be checked.
+        self.rewrites_ports = False  # Whether the back end can, without tracking the flow.
+        self.on_other_server: Callable[[], None] = lambda: (
+            None
+        )  # It gets the queries for a port that we share.
+        self._context, self._host, self._setting = context, host, setting
+        self._checker, self._on_change = checker, on_change
+        self._wakeup, self._arp = Wakeup(), ArpFilter()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._takeover = Takeover()
+        self._ports: dict[Door, int] | None = None if self._context.config.dns.enabled else {}
+        self._inherited = False  # Whether the predecessor's takeover has been looked at.
+        self._settled = False
+        self._written: DnsRules | None = None
+        self._hidden: Hidden | None = None
+        self._seen: tuple[object, ...] = ()  # What `_outside` and `_entrances` were worked out from.
+        self._outside: tuple[str, ...] = ()
+        self._entrances: list[Entrance] = []
+
+    def set_listeners(self, ports: Mapping[tuple[str, str], int]) -> None:
+        """By address and protocol."""
+        doors = {Door(family_of(name[0]), *name, DNS_PORT): port for name, port in ports.items()}
+        if doors != self._ports:
+            self._ports = doors
+            self._wakeup()
+            self._on_change()
+
+    @property
+    def settled(self) -> bool:
+        """Whether the kernel has had the rules that the first checks called for. It stays so."""
+        if not self._settled and self._written is not None:
+            self._settled = self._takeover.settled and self._written == self.rules()
+        return self._settled
+
+    def entrances(self) -> list[Entrance]:
+        facts, setting = self._host.facts, self._setting()
+        if (seen := (facts, setting.own_addresses, setting.pod_cidrs)) != self._seen:
+            self._seen, self._outside = seen, facts.outside_links(setting.own_addresses, setting.pod_cidrs)
+            self._entrances = entrances(facts, self._outside, setting.pod_cidrs)
+        return self._entrances
+
+    def rules(self) -> DnsRules | None:
+        """None until the listeners and the links are known. The predecessor's rules stay meanwhile."""
+        if self._ports is None or not self._host.known:
+            return None
+        if not self._ports:
+            return DnsRules()
+        if not self._inherited:
+            self._wakeup()
+            return None
+        self.entrances()
+        config = self._context.config.dns
+        listeners = []
+        for door, port in sorted(self._ports.items()):
+            links = self._takeover.links_for(door) if self._has_other_way(door) else None
+            rewritten = port != DNS_PORT and self.rewrites_ports
+            tracked = config.conntrack or (port != DNS_PORT and not rewritten)
+            for_node = links != () or not any(each.family == door.family for each in self._entrances)
+            listeners.append(DnsListener(door, port, tracked, rewritten, links, for_node))
+        return DnsRules(tuple(listeners), self._outside)
+
+    async def before_rules(self, rules: DnsRules) -> bool:
+        """An address comes before the rules that lead to it. Return whether it could be added."""
+        if rules.listeners:
+            await self._hide_from_arp(rules)
+        return await self._hold_addresses(rules, remove_others=False)
+
+    async def after_rules(self, rules: DnsRules) -> bool:
+        """For when the kernel has these rules. An address goes after the rules that led to it."""
+        if not self._written or _ports_of(rules) != _ports_of(self._written):
+            self._takeover.check_again()
+        self._written = rules
+        self._takeover.follow(self.entrances(), _ports_of(rules))
+        self._wakeup()
+        held = await self._hold_addresses(rules, remove_others=True)
+        await self._hide_from_arp(rules)
+        return held
+
+    def distrust(self) -> None:
+        self._hidden = None
+
+    async def run(self) -> None:
+        try:
+            while not (self._ports and self._host.known):
+                await self._wakeup.wait()
+            await self._inherit(self._ports)
+            while True:
+                due = self._takeover.next_check() if self._written else None
+                if due is None or due > time.monotonic():
+                    await self._wakeup.wait(due and due - time.monotonic())
+                else:
+                    await self._check(self._takeover.due(time.monotonic()))
+        finally:
+            self._reset()
+
+    async def blocked(self) -> tuple[BlockedDns, ...]:
+        """As of now, for someone who may just have changed the firewall."""
+        if not self._written:
+            return ()
+        self._takeover.check_again()
+        if not await self._check(self._takeover.due(time.monotonic())):
+            await asyncio.sleep(RECHECK_SECONDS)
+            await self._check(self._takeover.due(time.monotonic()))
+        ports = {each.door: each.filtered_port for each in self._written.listeners} if self._written else {}
+        return tuple(
+            BlockedDns(entrance.link, door.address, door.protocol, ports.get(door, DNS_PORT))
+            for entrance, door in sorted(self._takeover.blocked())
+        )
+
+    async def _inherit(self, doors: Collection[Door]) -> None:
+        """Check a predecessor's takeover under its own rules, so that ours begin where those left off."""
+        held = link.held_addresses(self._host.facts)
+        self._takeover.follow(self.entrances(), [each for each in doors if each.address in held])
+        paths = [path for path in self._takeover.due(0) if path[1].address not in self._configured]
+        await self._check(paths, brief=True)
+        self._inherited = True
+        self._on_change()
+
+    async def _check(self, paths: list[Path], brief: bool = False) -> bool:
+        """Return whether all passed. A path that cannot be tried is given the benefit of the doubt."""
+        failure = ""
+        try:
+            replies = await self._checker.dns(paths, WAITS[:2] if brief else WAITS)
+        except OSError as error:
+            if error.errno in _LINK_IS_AWAY:  # It is being put back.
+                await asyncio.sleep(RECHECK_SECONDS)
+                return False
+            replies, failure = {}, error.strerror or str(error)
+        if paths:
+            self.failure = failure
+            message = f"cannot check their path ({failure}), so a firewall may drop their queries unnoticed"
+            self._context.problems.set("DnsPathUnchecked", _SUBJECT, failure and message)
+        if not brief and any(reply and is_from_another_server(reply) for reply in replies.values()):
+            self.on_other_server()
+        passed = {path: replies.get(path, True) is not None for path in paths}
+        before = self.rules()
+        self._takeover.record(passed, time.monotonic())
+        self._report()
+        if self.rules() != before:
+            self._on_change()
+        return all(passed.values())
+
+    def _report(self) -> None:
+        message = None
+        if blocked := self._takeover.blocked():
+            addresses = ", ".join(sorted({door.address for _, door in blocked}))
+            message = f"this node's firewall keeps pods from the agent at {addresses}"
+            if any(self._has_other_way(door) for _, door in blocked):
+                message += ", so kube-dns is left to its own pods"
+            message += "; `edgeproxy doctor` prints the rule to add"
+        self._context.problems.set("DnsBlocked", _SUBJECT, message)
+
+    @property
+    def _configured(self) -> tuple[str, ...]:
+        return self._context.config.dns.addresses
+
+    def _has_other_way(self, door: Door) -> bool:
+        """Without pods behind kube-dns, leaving its address alone would help nobody."""
+        slices = self._context.store.slices_of(KUBE_DNS) if door.address not in self._configured else ()
+        return any(
+            is_usable(endpoint) and family_of(endpoint.address) == door.family
+            for owner in slices
+            for endpoint in owner.endpoints
+        )
+
+    async def _hide_from_arp(self, rules: DnsRules) -> None:
+        addresses = tuple(each for each in rules.addresses(4) if each not in self._configured)
+        hidden = _hidden(addresses, rules.outside_links, self._host.facts, self._setting().own_addresses)
+        if hidden != self._hidden:
+            self._hidden, failure = hidden, None
+            try:
+                await in_thread(self._arp.write, hidden)
+            except BackendError as error:
+                failure = f"this node answers ARP for it on the LAN, since ARP cannot be filtered ({error})"
+            self._context.problems.set("ArpUnfiltered", "kube-dns's ClusterIP", failure)
+
+    async def _hold_addresses(self, rules: DnsRules, remove_others: bool) -> bool:
+        failure, addresses = None, rules.addresses(4) + rules.addresses(6)
+        try:
+            await (link.remove_others if remove_others else link.add)(addresses, self._host.facts)
+        except OSError as error:
+            failure = f"cannot put {', '.join(addresses)} on this node: {error.strerror}"
+        if failure or not remove_others:
+            self._context.problems.set("AddressFailed", "DNS addresses", failure)
+        return failure is None
+
+
+def _ports_of(rules: DnsRules) -> dict[Door, int]:
+    return {each.door: each.port for each in rules.listeners}
+
+
+def _hidden(
+    addresses: tuple[str, ...], outside: tuple[str, ...], facts: HostFacts, own: Collection[str]
+) -> Hidden:
+    if not addresses:
+        return Hidden()
+    senders = []
+    for each in facts.links:
+        candidates = sorted(
+            (one for one in each.addresses if family_of(one) == 4), key=lambda one: one not in own
+        )
+        if candidates and each.name in outside and is_plain_name(each.name):
+            senders.append((each.name, candidates[0]))
+    return Hidden(addresses, tuple(each for each in outside if each != "*"), tuple(senders))

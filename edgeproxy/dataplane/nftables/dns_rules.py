@@ -1,0 +1,89 @@
+"""The rules that bring queries to the agent, as nft text. No I/O."""
+
+from collections.abc import Iterable, Sequence
+
+from edgeproxy.dataplane.model import CHECK_PORTS, DnsListener
+from edgeproxy.scope.dns_addresses import DNS_PORT
+
+HOOKS = {
+    "dns-prerouting": "filter hook prerouting priority raw",
+    # A port is rewritten after every other chain on the way in, and before them on the way out. So firewalls,
+    # network policies and conntrack see only port 53.
+    "dns-input": "filter hook input priority 300",
+    "dns-output": "filter hook output priority -310",
+    # Ahead of the Services' chains: the first translation of a flow is the one that counts.
+    "dns-nat-prerouting": "nat hook prerouting priority -111",
+    "dns-nat-output": "nat hook output priority -111",
+}
+
+
+def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str]) -> dict[str, list[str]]:
+    """By chain. A chain comes before those that jump to it."""
+    if not listeners:
+        return {}
+    ours = _set(dict.fromkeys(each.door.address for each in listeners))
+    # Every packet meets the hooks' rules, so there are few, and the cheapest test comes first.
+    transports = "meta l4proto { tcp, udp }"
+    query = f"th dport {DNS_PORT} {transports} {ip} daddr {ours}"
+    ports = _set(map(str, sorted({DNS_PORT, *(each.port for each in listeners)})))
+    exact = [f'"{name}"' for name in outside_links if "*" not in name]
+    outside = [_set(exact)] * bool(exact) + [f'"{name}"' for name in outside_links if "*" in name[1:]]
+    chains: dict[str, list[str]] = {}
+
+    def hang(hook: str, match: str, chain: str, lines: list[str], first: Iterable[str] = ()) -> None:
+        if lines:
+            chains[chain] = [*first, *lines]
+            chains[hook] = [*chains.pop(hook, []), f"{match} jump {chain}"]
+
+    not_ours = [f"iifname {each} return" for each in outside]
+    for tracked, kind, prefix in ((False, "untrack", "dns"), (True, "translate", "dns-nat")):
+        chosen = [each for each in listeners if each.tracked == tracked]
+        from_pods = [rule for each in chosen for rule in _take_from_pods(ip, each)]
+        hang(f"{prefix}-prerouting", query, f"dns-{kind}", from_pods, not_ours)
+        from_node = [f"{_to(ip, each)} {_take(each)}" for each in chosen if each.for_node]
+        hang(f"{prefix}-output", query, f"dns-{kind}-own", from_node)
+    arriving = [f"iifname {each} drop" for each in outside]
+    arriving += [rule for each in listeners if each.rewritten for rule in _rewrite_query(ip, each)]
+    hang("dns-input", f"th dport {ports} {transports} {ip} daddr {ours}", "dns-query", arriving)
+    leaving = [rule for each in listeners for rule in _reply(ip, each)]
+    hang("dns-output", f"th sport {ports} {transports} {ip} saddr {ours}", "dns-reply", leaving)
+    return chains
+
+
+def _to(ip: str, listener: DnsListener) -> str:
+    return f"{ip} daddr {listener.door.address} {listener.door.protocol} dport {DNS_PORT}"
+
+
+def _take(listener: DnsListener) -> str:
+    """A translation that changes nothing still keeps the Services' rules from making theirs."""
+    host = f"[{listener.door.address}]" if listener.door.family == 6 else listener.door.address
+    return f"dnat to {host}:{listener.filtered_port}" if listener.tracked else "notrack"
+
+
+def _take_from_pods(ip: str, listener: DnsListener) -> list[str]:
+    if listener.links is None:
+        return [f"{_to(ip, listener)} {_take(listener)}"]
+    clients = [f"{listener.door.protocol} sport {CHECK_PORTS[0]}-{CHECK_PORTS[-1]}"]
+    if listener.links:
+        clients.append("iifname " + _set(f'"{name}"' for name in listener.links))
+    return [f"{_to(ip, listener)} {each} {_take(listener)}" for each in clients]
+
+
+def _rewrite_query(ip: str, listener: DnsListener) -> list[str]:
+    rewrite = f"{listener.door.protocol} dport set {listener.port}"
+    lines = [f"{_to(ip, listener)} {rewrite}"]
+    if listener.door.protocol == "udp" and listener.door.family == 4:
+        # Zero means that the sender made no checksum, and nft 1.0.6 would adjust it all the same.
+        lines.insert(0, f"{_to(ip, listener)} udp checksum 0 {rewrite} udp checksum set 0")
+    return lines
+
+
+def _reply(ip: str, listener: DnsListener) -> list[str]:
+    protocol = listener.door.protocol
+    steps = [f"{protocol} sport set {DNS_PORT}"] * listener.rewritten + ["notrack"] * (not listener.tracked)
+    match = f"{ip} saddr {listener.door.address} {protocol} sport {listener.port}"
+    return [f"{match} {' '.join(steps)}"] if steps else []
+
+
+def _set(members: Iterable[str]) -> str:
+    return f"{{ {', '.join(members)} }}"

@@ -1,0 +1,179 @@
+"""Makes packets arrive on a pod's link, and watches what leaves this node.
+
+The agent may not make or enter a network namespace. So it sends a frame out of its own link, where a tc
+action moves it to the *ingress* of the pod's link. From there on the kernel cannot tell it from a pod's:
+it meets the same rules, with the same link name. A packet socket then sees whatever gets past the last rule.
+"""
+
+import asyncio
+import ctypes
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
+
+from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.dataplane.pod_path.entrances import Entrance
+from edgeproxy.dataplane.pod_path.packets import Packet, parse
+from edgeproxy.host import links
+from edgeproxy.host.netlink import CREATE, FILTER, NEIGHBOUR, QDISC, Netlink, pack, text, unpack
+from edgeproxy.runtime.tasks import in_thread
+
+# linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/tc_mirred.h
+_TC_HEADER = struct.Struct("4xIIII")  # Link, handle, parent, priority and protocol.
+_CLSACT, _CLSACT_HANDLE, _EGRESS = 0xFFFFFFF1, 0xFFFF0000, 0xFFFFFFF3
+_TC_KIND, _TC_OPTIONS, _U32_SELECTOR, _U32_ACTIONS, _MIRRED_PARAMETERS = 1, 2, 5, 7, 2
+_STOLEN, _REDIRECT_TO_INGRESS = 4, 3
+_ANY_PROTOCOL, _ETHER_TYPES = 3, {4: 0x0800, 6: 0x86DD}
+_SENDER = b"\2\0edge"  # The frames' source: a locally administered MAC address.
+# A terminal selector with one key: the first four bytes of that address, eight before the IP header.
+_OUR_FRAMES = struct.pack("BxB13x4s4si4x", 1, 1, b"\xff" * 4, _SENDER[:4], -8)
+
+# linux/neighbour.h
+_NEIGHBOUR_HEADER = struct.Struct("B3xIH2x")  # Family, link, state.
+_NDA_DST, _NDA_LLADDR, _NUD_STALE = 1, 2, 4
+
+_SO_ATTACH_FILTER = 26
+_SNAP_BYTES = 256
+
+
+class Watch(NamedTuple):
+    """The packets that have a number in this range at this offset of their TCP or UDP header."""
+
+    offset: int
+    size: int  # 2 or 4 bytes.
+    values: range
+
+
+class Injector:
+    def __init__(self, entrances: Collection[Entrance], watch: Watch, undo: ExitStack) -> None:
+        self._kernel = undo.enter_context(Netlink())
+        try:
+            self._link = socket.if_nametoindex(DNS_LINK)
+        except OSError:  # Under --no-dns.
+            self._link = links.make_link(DNS_LINK)
+            undo.callback(links.delete_link, DNS_LINK)
+        with suppress(FileExistsError):
+            qdisc = _TC_HEADER.pack(self._link, _CLSACT_HANDLE, _CLSACT, 0)
+            self._kernel.new(QDISC, qdisc + pack({_TC_KIND: text("clsact")}), CREATE)
+        self._filter = _TC_HEADER.pack(self._link, 0, _EGRESS, 1 << 16 | socket.htons(_ANY_PROTOCOL))
+        self._remove_filter()  # That of an agent that was killed.
+        self._sender = undo.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0))
+        self._tap = undo.enter_context(_open_tap(watch))
+        self.sources = self._choose_sources(entrances, undo)
+
+    async def send(self, packets: Mapping[Entrance, Iterable[bytes]]) -> None:
+        await in_thread(self._send, packets)
+
+    async def watch(self, seconds: float, is_last: Callable[[Packet], bool]) -> None:
+        """Show `is_last` each packet that leaves, until it says so or the time is up."""
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def read() -> None:
+            with suppress(OSError):
+                if (packet := parse(self._tap.recv(_SNAP_BYTES))) and is_last(packet):
+                    done.set()
+
+        loop.add_reader(self._tap.fileno(), read)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await done.wait()
+        finally:
+            loop.remove_reader(self._tap.fileno())
+
+    def _send(self, packets: Mapping[Entrance, Iterable[bytes]]) -> None:
+        for entrance, batch in packets.items():
+            redirect = struct.pack("8xi8xiI", _STOLEN, _REDIRECT_TO_INGRESS, entrance.link_index)
+            action = pack({_TC_KIND: text("mirred"), _TC_OPTIONS: pack({_MIRRED_PARAMETERS: redirect})})
+            options = pack({_U32_SELECTOR: _OUR_FRAMES, _U32_ACTIONS: pack({1: action})})
+            ether_type = _ETHER_TYPES[entrance.family]
+            try:
+                self._kernel.new(
+                    FILTER, self._filter + pack({_TC_KIND: text("u32"), _TC_OPTIONS: options}), CREATE
+                )
+                for packet in batch:
+                    frame = entrance.mac + _SENDER + ether_type.to_bytes(2) + packet
+                    self._sender.sendto(frame, (DNS_LINK, ether_type))
+            except OSError:
+                if _still_there(entrance):
+                    raise
+            finally:
+                self._remove_filter()
+
+    def _remove_filter(self) -> None:
+        with suppress(OSError):
+            self._kernel.delete(FILTER, self._filter)
+
+    def _choose_sources(self, entrances: Collection[Entrance], undo: ExitStack) -> dict[Entrance, str]:
+        """On a subnet, an address that no neighbour has. The bridge's own MAC address stands in for its."""
+        sources = {each: each.sources[0] for each in entrances if each.routed}
+        in_use = self._neighbours() if len(sources) < len(entrances) else set()
+        for entrance in (each for each in entrances if not each.routed):
+            domain = socket.AF_INET6 if entrance.family == 6 else socket.AF_INET
+            for source in entrance.sources:
+                if (packed := socket.inet_pton(domain, source)) not in in_use:
+                    entry = _NEIGHBOUR_HEADER.pack(domain, entrance.link_index, _NUD_STALE) + pack(
+                        {_NDA_DST: packed}
+                    )
+                    with suppress(OSError):  # The link has just gone.
+                        self._kernel.new(NEIGHBOUR, entry + pack({_NDA_LLADDR: entrance.mac}))
+                        undo.callback(self._forget_neighbour, entry)
+                        sources[entrance] = source
+                    break
+        return sources
+
+    def _neighbours(self) -> set[bytes]:
+        entries = self._kernel.dump(NEIGHBOUR, bytes(_NEIGHBOUR_HEADER.size))
+        attributes = (unpack(entry[_NEIGHBOUR_HEADER.size :]) for entry in entries)
+        return {each[_NDA_DST] for each in attributes if _NDA_DST in each and _NDA_LLADDR in each}
+
+    def _forget_neighbour(self, entry: bytes) -> None:
+        with suppress(OSError):
+            self._kernel.delete(NEIGHBOUR, entry)
+
+
+@asynccontextmanager
+async def injecting(entrances: Collection[Entrance], watch: Watch) -> AsyncIterator[Injector]:
+    """One at a time. It raises OSError without NET_RAW, or if the kernel lacks tc's clsact, u32 or mirred."""
+    undo = ExitStack()
+    try:
+        yield await in_thread(Injector, entrances, watch, undo)
+    finally:
+        await in_thread(undo.close)  # Closing a packet socket waits for the kernel.
+
+
+def _still_there(entrance: Entrance) -> bool:
+    return entrance.link_index in dict(socket.if_nameindex())
+
+
+def _open_tap(watch: Watch) -> socket.socket:
+    """It hears every link, so the kernel must sort out the rest of the node's traffic."""
+    program = (
+        (0x20, 0, 0, 0xFFFFF004),  # Load the packet's type.
+        (0x15, 0, 10, socket.PACKET_OUTGOING),
+        (0x30, 0, 0, 0),  # Load the IP version,
+        (0x74, 0, 0, 4),
+        (0x01, 0, 0, 40),  # and put the header's length in X: IPv6's,
+        (0x15, 1, 0, 6),
+        (0xB1, 0, 0, 0),  # or else IPv4's.
+        (0x48 if watch.size == 2 else 0x40, 0, 0, watch.offset),  # Load the number, from after the header.
+        (0x35, 0, 3, watch.values.start),
+        (0x35, 2, 0, watch.values.stop),
+        (0x00, 0, 0, _SNAP_BYTES),
+        (0x16, 0, 0, 0),  # Keep that much of it,
+        (0x06, 0, 0, 0),  # or none.
+    )
+    buffer = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *each) for each in program))
+    tap = socket.socket(
+        socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, socket.htons(_ANY_PROTOCOL)
+    )
+    try:
+        tap.setsockopt(
+            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(buffer))
+        )
+    except OSError:
+        tap.close()
+        raise
+    return tap
