@@ -4,7 +4,7 @@ import socket
 import struct
 
 from edgeproxy.lab.netns import Netns
-from edgeproxy.lab.pace import scaled
+from edgeproxy.lab.pace import scaled_for_reply
 
 DNS_ADDRESS = "169.254.96.16"
 
@@ -19,7 +19,7 @@ def lookup(pod: Netns, service: str, tcp: bool = False, timeout: float = 5) -> s
     query = struct.pack("!6H", 1, 0x0100, 1, 0, 0, 0) + name + struct.pack("!HH", 1, 1)
     try:
         with pod.socket(socket.AF_INET, socket.SOCK_STREAM if tcp else socket.SOCK_DGRAM) as server:
-            server.settimeout(scaled(timeout))
+            server.settimeout(scaled_for_reply(timeout))
             server.connect((DNS_ADDRESS, 53))
             server.sendall(len(query).to_bytes(2) + query if tcp else query)
             reply = server.recv(4096)[2 if tcp else 0 :]

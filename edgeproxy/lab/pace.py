@@ -1,5 +1,6 @@
 """The lab's time limits are written for a fast, idle machine. This stretches them for any other."""
 
+import math
 import os
 import time
 
@@ -31,3 +32,8 @@ def slowdown() -> float:
 
 def scaled(seconds: float) -> float:
     return seconds * slowdown()
+
+
+def scaled_for_reply(seconds: float) -> float:
+    """Stretched less: one reply takes little work, and every lost or dropped packet is waited for in full."""
+    return seconds * math.sqrt(slowdown())

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edgeproxy.lab.netns import Netns
-from edgeproxy.lab.pace import scaled
+from edgeproxy.lab.pace import scaled_for_reply
 
 REFUSED, SILENT, UNREACHABLE = "refused", "silent", "unreachable"
 
@@ -121,7 +121,7 @@ class Flow:
         self._unconnected: tuple[str, int] | None = (address, port)
 
     def ask(self, timeout: float = 1.0, size: int = 1) -> Reply:
-        self.socket.settimeout(scaled(timeout))
+        self.socket.settimeout(scaled_for_reply(timeout))
         try:
             if self._unconnected:
                 self.socket.connect(self._unconnected)
