@@ -24,6 +24,7 @@ from edgeproxy.hub.plan.pools import parse_pool
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import ScopeError, format_tiers, parse_tiers
 from edgeproxy.site import messages, packets
+from edgeproxy.site.gateway import link_reports
 from edgeproxy.site.gateway.claims import entries_for
 from edgeproxy.site.gateway.lan import read_answer
 from edgeproxy.site.members import Member
@@ -276,6 +277,8 @@ def site_packet(data):
                 ip_address(answer.address)
         if claim := read_answer(family, data):
             assert ip_address(claim[0]).version == family
+    if report := link_reports.unpack(b"\x3f\x00" + data):
+        assert {len(mac) for mac in report[0].macs} <= {6}
 
 
 @target("shop=192.168.1.50, factory=fd00::50", "192.168.1.8/29, fd00::1-fd00::9", "a=1, b + c=2")

@@ -4,19 +4,23 @@ The election notices that on its own link only. On the others the members ask a 
 watch the link's count of packets received.
 """
 
+import random
 import socket
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from edgeproxy.host import netlink
 from edgeproxy.host.netlink import LINK, NEIGHBOUR, Netlink
+from edgeproxy.runtime.tasks import in_thread
+from edgeproxy.site.gateway.lan import Lan
 from edgeproxy.site.packets import unpacked
 
 ROUND_SECONDS = 1
 # Rounds with nothing received. Where two members hear nobody but each other, a cut silences both. The holder
 # is the more patient, so that the address then stays where it is.
 _STANDBY_ROUNDS, _HOLDER_ROUNDS = 3, 5
+_WITNESSES = 4  # The members, and the neighbours, that one round asks on a quiet link.
 
 _IFLA_STATS64, _NDA_DST, _NDA_LLADDR = 23, 1, 2
 _NEIGHBOUR_HEADER, _NUD_NOARP = struct.Struct("BxxxIHxx"), 0x40
@@ -53,7 +57,26 @@ class Hearing:
         self._counts, self.silent = dict(counts), frozenset(silent)
 
 
-def read_counts(links: Collection[int]) -> dict[int, int]:
+async def listen(
+    hearing: Hearing,
+    lans: Mapping[int, Lan],
+    questions: Mapping[int, str],
+    members: Sequence[str],
+    holding: Collection[int],
+) -> None:
+    """One round. The members on a LAN hear one another's `questions`, even if nobody answers them."""
+    hearing.note(await in_thread(_read_counts, lans), holding)
+    quiet = [index for index in lans if hearing.is_quiet(index)]
+    neighbours = await in_thread(_read_neighbours) if quiet else {}
+    for index, address in questions.items():
+        lans[index].ask(address)
+    for index in quiet:
+        for hosts in (members, neighbours.get(index, [])):
+            for address in random.sample(hosts, min(_WITNESSES, len(hosts))):
+                lans[index].ask(address)
+
+
+def _read_counts(links: Collection[int]) -> dict[int, int]:
     """The packets that each link has received. It blocks."""
     counts = {}
     with Netlink() as kernel:
@@ -64,7 +87,7 @@ def read_counts(links: Collection[int]) -> dict[int, int]:
     return counts
 
 
-def read_neighbours() -> dict[int, list[str]]:
+def _read_neighbours() -> dict[int, list[str]]:
     """By link, the hosts that answered when the kernel last asked. It blocks."""
     with Netlink() as kernel:
         bodies = kernel.dump(NEIGHBOUR, bytes(_NEIGHBOUR_HEADER.size))

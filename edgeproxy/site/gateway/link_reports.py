@@ -9,12 +9,12 @@ import socket
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from enum import IntFlag
 
 from msgspec import Struct
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.site import filters
+from edgeproxy.site.gateway.placement import Reach
 from edgeproxy.site.members import Member
 from edgeproxy.site.packets import socket_family
 
@@ -22,14 +22,6 @@ _VRRP = 112
 _MARKER = 0x3F00  # Version 3, type 15, and the router id 0, which no router has.
 _HEADER = struct.Struct("!H?BB3x")  # The marker, whether to answer, and the numbers of MACs and routers.
 MAX_MACS = 8  # With the most routers, a report then still fits in what a socket filter keeps.
-
-
-class Reach(IntFlag):
-    """What a member knows of the LAN of one address."""
-
-    OWN_LAN = 1  # It is the LAN of the member's Node address.
-    OTHER_LAN = 2
-    SERVES = 4  # The member could serve it now.
 
 
 class Report(Struct, frozen=True):
@@ -74,6 +66,10 @@ class LinkReports:
         report = self._own_report()
         for name, peer in peers.items():
             self._send(pack(report, name not in self.by_member), peer.address)
+
+    def reaches(self, router: int) -> dict[str, Reach]:
+        """By member, for those that have reported on this router's address."""
+        return {name: each.routers[router] for name, each in self.by_member.items() if router in each.routers}
 
     def close(self) -> None:
         if self._socket:

@@ -1,11 +1,22 @@
 """Which of this node's links an address belongs on, and whether it can be served there. No I/O."""
 
+from enum import IntFlag
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 
 from msgspec import Struct
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.host.facts import HostFacts, Link
+
+NO_LINK = "this node has no link on its LAN"
+
+
+class Reach(IntFlag):
+    """What a member knows of the LAN of one address."""
+
+    OWN_LAN = 1  # It is the LAN of the member's Node address.
+    OTHER_LAN = 2
+    SERVES = 4  # The member could serve it now.
 
 
 class Placement(Struct, frozen=True):
@@ -23,8 +34,9 @@ def place(address: str, facts: HostFacts, own: Link | None, named: str, was_know
     def rank(link: Link) -> tuple[bool, bool, int, bool]:
         return link.name == named, facts.has_carrier(link), subnet_length(link, address), link == own
 
-    # A VPN's subnet may cover a LAN's, but nobody asks for an address there by ARP.
+    # The subnet of a VPN, or of Docker's bridge, may cover that of a LAN.
     on_subnet = [link for link in facts.links if link.mac and subnet_length(link, address)]
+    on_subnet = [link for link in on_subnet if link.name == named or not _ends_here(link, facts)]
     link = max(on_subnet, key=rank, default=None) or (facts.link(named) if named else None)
     if link:
         return _checked(address, facts, link, known=True)
@@ -32,9 +44,6 @@ def place(address: str, facts: HostFacts, own: Link | None, named: str, was_know
     if named:
         return Placement(guess.link, obstacle=f"this node lacks the link {named} that --gateway-link names")
     return Placement(guess.link, True, NO_LINK) if was_known else guess
-
-
-NO_LINK = "this node has no link on its LAN"
 
 
 def subnet_length(link: Link, address: str) -> int:
@@ -69,6 +78,12 @@ def _checked(address: str, facts: HostFacts, link: Link, known: bool) -> Placeme
         # Alone there, it would pass for the node's address. Nor would replies find their way to that LAN.
         return Placement(link, known, f"{link.name} has no IPv{family} address of its own")
     return Placement(link, known)
+
+
+def _ends_here(link: Link, facts: HostFacts) -> bool:
+    """Whether it is a bridge with only containers and virtual machines on it."""
+    ports = (port for port in facts.links if port.master == link.index)
+    return link.kind == "bridge" and all(port.kind == "tun" or port.name.startswith("veth") for port in ports)
 
 
 def _own_addresses(link: Link) -> list[str]:

@@ -5,29 +5,29 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 
-from edgeproxy.cluster.records import Key, Node, Record, Service, family_of
+from edgeproxy.cluster.records import Key, Node, Record, Service
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.host.facts import Link
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
-from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.site.gateway import hearing
 from edgeproxy.site.gateway.claims import Claims, claims_of, is_gateway, router_ids
 from edgeproxy.site.gateway.election import Election, Router, priority, while_silent
+from edgeproxy.site.gateway.eligibility import Candidacy, Standing, link_obstacle, obstacle
 from edgeproxy.site.gateway.holder import Holder
-from edgeproxy.site.gateway.link_reports import LinkReports, Reach, Report
-from edgeproxy.site.gateway.placement import NO_LINK, Placement, place, reserved_addresses, subnet_length
+from edgeproxy.site.gateway.link_reports import LinkReports, Report
+from edgeproxy.site.gateway.placement import Placement, Reach, place, reserved_addresses
 from edgeproxy.site.gateway.watch import Sighting, Watch
-from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.members import Roster
 from edgeproxy.site.status import GatewayStatus
 
 _LOOK_SECONDS = 4  # Between looks at the LAN, at least. A large group looks less often.
 _ELECTION_SECONDS = 2  # After news, there may be a new holder by then.
 _FIRST_LOOK_TIMES = 3  # As in RFC 5227.
 _RETRY_SECONDS = 0.25
-_WITNESSES = 4  # The members, and the neighbours, that one round asks on a quiet link.
 
 
 class Gateways:
@@ -161,7 +161,8 @@ class Gateways:
         for address, each in self._placements.items():
             at_home = not each.obstacle and each.link == self._own_link
             lan = (Reach.OWN_LAN if at_home else Reach.OTHER_LAN) if each.known else Reach(0)
-            routers[self._ids[address]] = lan if self._link_obstacle(address) else lan | Reach.SERVES
+            hindered = link_obstacle(each, self._reports.reaches(self._ids[address]), self._roster.peers)
+            routers[self._ids[address]] = lan if hindered else lan | Reach.SERVES
         return Report(frozenset(link.mac for link in self._links.values()), routers)
 
     def _reported_macs(self) -> dict[bytes, str]:
@@ -246,36 +247,19 @@ class Gateways:
 
     async def _keep_listening(self) -> None:
         while True:
-            own = self._own_link
-            others = {link.index: link for link in self._links.values() if link != own}
-            if not (others and own and self._roster.peers):
+            own, members = self._own_link, [peer.address for peer in self._roster.peers.values()]
+            questions = {link.index: address for address, link in self._links.items() if link != own}
+            if not (questions and own and members):
                 self._hearing = hearing.Hearing()
-                await self._listen_now.wait(_LOOK_SECONDS if others else None)
+                await self._listen_now.wait(_LOOK_SECONDS if questions else None)
                 continue
+            earlier = self._hearing.silent
             with suppress(OSError):  # A link has just gone.
-                await self._listen(others | {own.index: own})
+                lans = {link.index: self._watch.lan(link) for link in (own, *self._links.values())}
+                await hearing.listen(self._hearing, lans, questions, members, set(self._holder.held.values()))
+            if self._hearing.silent != earlier:
+                self._wakeup()
             await asyncio.sleep(hearing.ROUND_SECONDS)
-
-    async def _listen(self, links: dict[int, Link]) -> None:
-        earlier = {index: self._hears(link) for index, link in links.items()}
-        self._hearing.note(await in_thread(hearing.read_counts, links), set(self._holder.held.values()))
-        if earlier != {index: self._hears(link) for index, link in links.items()}:
-            self._wakeup()
-        quiet = [index for index in links if self._hearing.is_quiet(index)]
-        neighbours = await in_thread(hearing.read_neighbours) if quiet else {}
-        peers = [peer.address for peer in self._roster.peers.values()]
-        for index, link in links.items():
-            # The other members on that LAN hear this one question, even if nobody answers it.
-            asked = [
-                each for each, its in self._links.items() if its.index == index and link != self._own_link
-            ][:1]
-            for hosts in (peers, neighbours.get(index, [])) if index in quiet else ():
-                asked += random.sample(hosts, min(_WITNESSES, len(hosts)))
-            for address in asked:
-                self._watch.lan(link).ask(address)
-
-    def _hears(self, link: Link) -> bool:
-        return self._hearing.hears(link.index, link.index in self._holder.held.values())
 
     async def _keep_holding(self) -> None:
         while True:
@@ -296,13 +280,18 @@ class Gateways:
 
     def _hold(self) -> float | None:
         own, own_link, peers = self._roster.own, self._own_link, self._roster.peers
-        self._ineligible = {address: why for address in self._placements if (why := self._obstacle(address))}
+        isolated = own_link is not None and own_link.index in self._hearing.silent
+        standing = Standing(self._roster, self._relayed, self._had_own_address, self._cut_off, isolated)
+        candidacies = {address: self._candidacy(address) for address in self._placements}
+        self._ineligible = {
+            key: why for key, each in candidacies.items() if (why := obstacle(each, standing))
+        }
         present, routers = self._holder.present(self._ids), []
         # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
         checked = (self._sightings.keys() | present.keys()) & self.accepted & self._links.keys()
         for address in sorted(checked - self._ineligible.keys()):
             assert own
-            rank, link = self._priority(own, address), self._links[address]
+            rank, link = priority(own, candidacies[address].services, address), self._links[address]
             if link != own_link and not self._hearing.hears(link.index, link.index in present.values()):
                 rank = while_silent(rank)
             routers.append(Router(address, self._ids[address], rank))
@@ -314,61 +303,15 @@ class Gateways:
         contested = bool(peers.keys() - self._dead or self._cut_off)
         return self._holder.update(election, links, contested)
 
-    def _priority(self, member: Member, address: str) -> int:
-        return priority(
-            member, [self._services[each.key] for each in self._claims.by_address[address]], address
+    def _candidacy(self, address: str) -> Candidacy:
+        return Candidacy(
+            address,
+            [self._services[each.key] for each in self._claims.by_address[address]],
+            self._placements[address],
+            self._reports.reaches(self._ids[address]),
+            self._sightings.get(address, Sighting()).member,
+            self._unheard.get(address, 0),
         )
-
-    def _obstacle(self, address: str) -> str:
-        """Why this node may not hold the address just now."""
-        own, link = self._roster.own, self._links.get(address)
-        families = {family_of(ip) for each in self._claims.by_address[address] for ip in each.cluster_ips}
-        if obstacle := self._link_obstacle(address):
-            return obstacle
-        if not own or not link or (self._cut_off and self._had_own_address in ("", link.name)):
-            # The others would neither hear this node nor be heard by it.
-            return "this host does not have the address that its Node gives"
-        if family_of(address) not in families:
-            return f"no Service on it has a ClusterIP in IPv{family_of(address)}"
-        if not self._priority(own, address):
-            return "externalTrafficPolicy is Local, and no endpoint is ready here"
-        if rival := self._unheard_rival(own, address):
-            return f"this node cannot hear {rival}, which may hold it"
-        return ""
-
-    def _link_obstacle(self, address: str) -> str:
-        placement = self._placements[address]
-        if placement.obstacle or placement.known or not placement.link:
-            return placement.obstacle
-        # The link is only a guess, and a member may know better.
-        for name, report in self._reports.by_member.items():
-            reach, peer = report.routers.get(self._ids[address], Reach(0)), self._roster.peers.get(name)
-            shares_lan = peer and subnet_length(placement.link, peer.address)
-            if Reach.OTHER_LAN in reach or (Reach.OWN_LAN in reach and not shares_lan):
-                return NO_LINK
-        return ""
-
-    def _unheard_rival(self, own: Member, address: str) -> str:
-        """Two members that cannot hear each other would both win. This is the one to stand aside for."""
-        peers, reports = self._roster.peers, self._reports.by_member
-
-        def outranks(name: str) -> bool:
-            return (self._priority(peers[name], address), name) > (self._priority(own, address), own.name)
-
-        answering = self._sightings.get(address, Sighting()).member
-        if self._cut_off:
-            return answering
-        if answering in peers and address in self._unheard:
-            # Each sees the other answer on the address's LAN, so they must not give way at the same look.
-            # First goes one that hears nobody at all where the election is held.
-            isolated = self._own_link is not None and self._own_link.index in self._hearing.silent
-            if self._unheard[address] > (0 if isolated else 4) + (0 if outranks(answering) else 2):
-                return answering
-        for name in sorted(self._relayed & peers.keys()):
-            reach = reports.get(name, Report()).routers.get(self._ids[address], Reach.SERVES)
-            if Reach.SERVES in reach and outranks(name):
-                return name
-        return ""
 
 
 def _answered(address: str, seen: Sighting) -> str:

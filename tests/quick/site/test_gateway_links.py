@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,9 +7,11 @@ from hypothesis import strategies as st
 from edgeproxy.host.facts import HostFacts, Link
 from edgeproxy.site.gateway import link_reports
 from edgeproxy.site.gateway.claims import MAX_ADDRESSES
+from edgeproxy.site.gateway.eligibility import NO_NODE_ADDRESS, Candidacy, Standing, obstacle
 from edgeproxy.site.gateway.hearing import Hearing
-from edgeproxy.site.gateway.link_reports import MAX_MACS, Reach, Report
-from edgeproxy.site.gateway.placement import NO_LINK, place, reserved_addresses
+from edgeproxy.site.gateway.link_reports import MAX_MACS, Report
+from edgeproxy.site.gateway.placement import NO_LINK, Placement, Reach, place, reserved_addresses
+from edgeproxy.site.members import Member, Roster
 
 
 def link(name, *prefixes, **more):
@@ -34,6 +38,7 @@ PORTS = [link("eth1", master=BRIDGE.index, carrier=False), link("vnet0", master=
         ([link("eth2", "10.2.0.12/24", carrier=False), SECOND], "", False, "eth1"),
         ([SECOND, link("eth2", "10.2.0.12/24")], "eth2", False, "eth2"),
         ([SECOND, link("eth2", "10.2.0.12/24", carrier=False)], "eth2", False, "eth2 has no carrier"),
+        ([BRIDGE, link("veth1a2b", master=BRIDGE.index, kind="veth")], "", False, "eth0"),
         ([BRIDGE, *PORTS], "", False, "br0 has no carrier"),
         (
             [link("eth1", "10.2.0.100/32", gateway_addresses=("10.2.0.100",))],
@@ -85,3 +90,35 @@ def test_any_packet_is_a_report_or_is_passed_over(tail):
     assert link_reports.unpack(b"\x31\x65" + tail) is None  # An advert.
     read = link_reports.unpack(b"\x3f\x00\x00\x01\x01\x00\x00\x00" + tail)
     assert (read is not None) == (len(tail) == 8)
+
+
+A, B = Member("a", "192.168.1.11", 1), Member("b", "192.168.1.12", 2)
+FAR = Member("b", "192.168.9.12", 2)
+SERVICES = [SimpleNamespace(service=SimpleNamespace(cluster_ips=("10.96.0.9",), external_local=False))]
+GUESSED, KNOWN = Placement(OWN), Placement(SECOND, known=True)
+UNHEARD = "this node cannot hear b, which may hold it"
+
+
+@pytest.mark.parametrize(
+    ("placement", "known", "standing", "expected"),
+    [
+        (GUESSED, {}, {}, ""),
+        (GUESSED, {"reaches": {"b": Reach.OTHER_LAN}}, {}, NO_LINK),
+        (GUESSED, {"reaches": {"b": Reach.OWN_LAN}}, {}, ""),
+        (GUESSED, {"reaches": {"b": Reach.OWN_LAN}}, {"roster": Roster("g", A, {"b": FAR})}, NO_LINK),
+        (KNOWN, {}, {"relayed": frozenset("b")}, UNHEARD),
+        (KNOWN, {"reaches": {"b": Reach(0)}}, {"relayed": frozenset("b")}, ""),
+        (KNOWN, {}, {"cut_off": True}, ""),
+        (KNOWN, {"answering": "b"}, {"cut_off": True}, UNHEARD),
+        (GUESSED, {}, {"cut_off": True}, NO_NODE_ADDRESS),
+        (KNOWN, {"answering": "b", "unheard_looks": 1}, {"isolated": True}, UNHEARD),
+        (KNOWN, {"answering": "b", "unheard_looks": 4}, {}, ""),
+        (KNOWN, {"answering": "b", "unheard_looks": 5}, {}, UNHEARD),
+        (KNOWN, {"answering": "a", "unheard_looks": 5}, {"roster": Roster("g", B, {"a": A})}, ""),
+        (KNOWN, {"address": "fd00::9"}, {}, "no Service on it has a ClusterIP in IPv6"),
+    ],
+)
+def test_who_may_stand(placement, known, standing, expected):
+    candidacy = Candidacy(**{"address": "10.2.0.100", "services": SERVICES, "placement": placement, **known})
+    standing = Standing(**{"roster": Roster("g", A, {"b": B}), "node_link": "eth0", **standing})
+    assert obstacle(candidacy, standing) == expected
