@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from edgeproxy.dataplane import backends
+from edgeproxy.dataplane import backends, forward_policy, localhost
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import arp
-from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.dataplane.model import DNS_LINK, LOCALHOST_LINK
 from edgeproxy.dns.ports import GAVE_WAY_FILE
 from edgeproxy.host import capabilities, links
 from edgeproxy.runtime.errors import FatalError
@@ -30,6 +30,9 @@ def remove_all(state_dir: Path) -> Iterator[str]:
                 )
         yield from site.remove_all(state_dir)
         yield from backends.remove_rules()
+        yield from forward_policy.remove()
+        if localhost.remove():
+            yield f"link {LOCALHOST_LINK}, with its peer"
         if links.delete_link(DNS_LINK):
             yield f"link {DNS_LINK}"
         yield from arp.remove()

@@ -17,7 +17,11 @@ DNS_LINK = "edgeproxy0"
 # The source ports of our checks of pods' paths. They are privileged, so no resolver picks one.
 CHECK_PORTS = range(512, 768)
 
-ANY_LOCAL = ""  # The address of a NodePort: any of this node's, other than loopback.
+# How NodePorts on 127.0.0.1 reach their endpoints, as dataplane/localhost.py explains.
+LOCALHOST, LOCALHOST_LINK = "127.0.0.1", "edgeproxy-lo0"
+LOCALHOST_CLIENT, LOCALHOST_SERVER = "169.254.96.253", "169.254.96.254"
+
+ANY_LOCAL = ""  # The address of a NodePort: any of this node's, other than loopback and gateways.
 
 
 class Door(NamedTuple):
@@ -72,6 +76,7 @@ class Frontend(Struct, frozen=True, gc=False):
     outside: Action | None = None  # In place of `action`, for clients other than pods and this node.
     allowed_sources: tuple[str, ...] | None = None  # CIDRs that do not overlap. None: anyone.
     is_cluster_ip: bool = False  # Its address then refuses the ports that it does not define.
+    is_gateway: bool = False  # Its address may be this node's, but serves no NodePort.
     ignores_node: bool = False  # This node's own traffic is left as it is.
     lingering: tuple[Target, ...] = ()  # They get no new flows, but may keep the UDP flows that they have.
     created: str = ""  # The Service's age, which settles who gets a door that two of them claim.
@@ -124,4 +129,5 @@ class HostRules(Struct, frozen=True):
 
     dns: DnsRules = DnsRules()
     health_check_ports: tuple[int, ...] = ()
+    localhost_node_ports: bool = False
     hops: HopRules | None = None  # None: hops are off.

@@ -9,7 +9,9 @@ from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns.service import DnsPath
+from edgeproxy.dataplane.forward_policy import ForwardPolicy
 from edgeproxy.dataplane.health_checks import HealthChecks
+from edgeproxy.dataplane.localhost import LocalhostLinks
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HopRules, HostRules
 from edgeproxy.dataplane.planner import Planner
@@ -57,6 +59,8 @@ class Dataplane:
         self._checker = PathChecker()
         self.dns = DnsPath(context, host, lambda: self._planner.setting, self._checker, self._wakeup)
         self._health_checks = HealthChecks(context, lambda: self.healthy)
+        self._forward_policy = ForwardPolicy(context, self._marks)
+        self._localhost = LocalhostLinks(context, host)
         self._writers: dict[Family, Writer] = {}
         self._in_use: set[Family] = set()
         self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
@@ -136,6 +140,8 @@ class Dataplane:
                     "dns path": self.dns.run(),
                     "conntrack": self._sweeper.run(),
                     "health-checks": self._health_checks.run(),
+                    "forward-policy": self._forward_policy.run(lambda: self.programmed),
+                    "localhost": self._localhost.run(),
                 }
             )
         finally:
@@ -209,6 +215,7 @@ class Dataplane:
         self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
     ) -> bool:
         failure, writer = None, self._writers[family]
+        self._forward_policy.follow(changes, rules.health_check_ports if rules else ())
         if changes or family in self._in_use or (rules and _uses(rules, family)):
             try:
                 wrote = await in_thread(self._write, family, changes, rules, has_state)
@@ -251,11 +258,13 @@ class Dataplane:
         return HostRules(
             dns=dns,
             health_check_ports=tuple(sorted({check.port for check in self._planner.checks.values()})),
+            localhost_node_ports=self._context.config.proxy.localhost_node_ports,
             hops=self._hop_rules,
         )
 
     async def _finish_first_sync(self) -> None:
         """Only now that ours are in place may another back end's rules go."""
+        await self._forward_policy.put_right()
         try:
             for removed in await in_thread(backends.remove_rules, self.backend_name):
                 log.info("removed %s, left by another back end", removed)

@@ -5,7 +5,7 @@ from edgeproxy.dataplane.iptables import dns_rules, hops
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, masquerade_bit, verdict_mark
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, HostRules, Verdict
+from edgeproxy.dataplane.model import HOP_LINK, LOCALHOST_CLIENT, LOCALHOST_LINK, HostRules, Verdict
 
 _VERDICTS, ACCEPT_CHAIN = f"{PREFIX}VERDICTS", f"{PREFIX}ACCEPT"
 
@@ -48,6 +48,9 @@ def tables(family: Family, rules: HostRules, marks: Marks) -> dict[str, Table]:
             ]
         }
     )
+    if rules.localhost_node_ports and family == 4:
+        from_loopback = f"-s 127.0.0.0/8 -o {LOCALHOST_LINK} -j SNAT --to-source {LOCALHOST_CLIENT}"
+        parts.append({("nat", "POSTROUTING"): [from_loopback]})
     made = hops.tables(family, rules.hops, marks) if rules.hops else {}
     for part in parts:
         for (name, built_in), lines in part.items():

@@ -104,6 +104,8 @@ class Tree:
             paths = [self._by_address(_ADDRESSES, door.address, entry)]
         if frontend.is_cluster_ip:
             paths.append(self._by_address(_ADDRESSES, door.address, f"-d {door.address} -j {chains.REFUSE}"))
+        if frontend.is_gateway:  # As a branch is sorted, this comes ahead of its ports.
+            paths.append([(_NODE_PORTS, f"-d {door.address} -j RETURN")])
         for own in {
             each.address for balance in frontend.balances() for each in balance.targets if each.local
         }:

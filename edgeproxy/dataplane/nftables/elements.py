@@ -143,6 +143,7 @@ class Generation:
     ) -> None:
         """Keep count of the users of what frontends share: pickers, tickets and some set elements."""
         shared = [("cluster-ips", frontend.door.address)] if frontend.is_cluster_ip else []
+        shared += [("gateways", frontend.door.address)] if frontend.is_gateway else []
         for outside, action in ((False, frontend.action), (True, frontend.outside)):
             if isinstance(action, Balance):
                 picker = _picker(frontend.door, action, outside)

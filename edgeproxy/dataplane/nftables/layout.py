@@ -86,6 +86,7 @@ class Layout:
             AFFINITY_SET: f"typeof {source} . meta priority; flags dynamic,timeout; size {MAX_AFFINITIES};",
             f"{g}pods": f"typeof {source}; flags interval;",
             f"{g}cluster-ips": f"typeof {source};",
+            f"{g}gateways": f"typeof {source};",
             f"{g}hairpins": f"typeof {source} . {self.ip} daddr;",
             f"{g}not-for-node": f"typeof {door};",
             f"{g}guarded": f"typeof {door};",
@@ -114,7 +115,7 @@ class Layout:
 
     def skeleton(self, pod_cidrs: Sequence[str]) -> str:
         g, ip, door, port = self.prefix, self.ip, self._address_key, self._port_key
-        to_node = f"fib daddr type local {ip} daddr != {self._loopback}"
+        to_node = f"fib daddr type local {ip} daddr != {self._loopback} {ip} daddr != @{g}gateways"
         pods = ", ".join(map(str, collapse_addresses(map(ip_network, pod_cidrs))))  # type: ignore[type-var]
         masquerade = hex(self.marks.masquerade)
         return f"""
