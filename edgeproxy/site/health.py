@@ -9,6 +9,7 @@ from edgeproxy.site.members import Roster
 from edgeproxy.site.memory import Memory
 from edgeproxy.site.paths import Paths
 from edgeproxy.site.peers import Peers
+from edgeproxy.site.pod_checks import PodChecks
 from edgeproxy.site.probes import Outcome, Probe
 from edgeproxy.site.wire import Wire
 
@@ -21,6 +22,7 @@ class Health:
         self.peers = Peers(self._wire.forget)
         only_annotated = context.config.proxy.manage == "scoped"
         self.endpoints = Endpoints(context.view, only_annotated, self._wire.forget, self._answers)
+        self._pod_checks = PodChecks(context.store, self.endpoints, self._wire.forget, not paths.unrouted)
 
     @property
     def idle(self) -> bool:
@@ -41,6 +43,7 @@ class Health:
         self.now += 1
         outcomes = self._wire.collect()
         nodes = self.peers.rota.judge(outcomes, self.now)
+        self.peers.hear_pods(self._pod_checks.judge(outcomes, self.peers.by_name), self.now)
         self.peers.decide(self.now)
         # A failure on the way to a node says nothing of its endpoints, which a relay may be about to reach.
         for probe in (*self.endpoints.rota.awaited, *outcomes):
@@ -56,7 +59,8 @@ class Health:
     def send(self) -> None:
         failure = None
         try:
-            for probe in _shuffled(self.peers.rota.take(self.now)):
+            to_pods = self._pod_checks.ask(self.peers.pods_to_ask(self.now))
+            for probe in _shuffled([*self.peers.rota.take(self.now), *to_pods]):
                 self._send_echo(probe)
             for probe in _shuffled(self.endpoints.rota.take(self.now)):
                 self._send_to_endpoint(probe)
@@ -89,7 +93,7 @@ class Health:
 
     def _answers(self, node: str) -> bool:
         peer = self.peers.by_name.get(node)
-        return node == self._context.config.node_name or bool(peer and peer.direct.answered and not peer.dead)
+        return node == self._context.config.node_name or bool(peer and peer.heard and not peer.dead)
 
 
 def _shuffled(probes: list[Probe]) -> list[Probe]:

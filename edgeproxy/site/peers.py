@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from itertools import islice
 
+from msgspec import Struct
+
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.memory import KnownPeer
 from edgeproxy.site.messages import Kind, Message
-from edgeproxy.site.probes import NODES, Probe, Rota
+from edgeproxy.site.probes import ENDPOINTS, NODES, Probe, Rota
 
 # These are in ticks.
 OFFER_LIFE = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
@@ -16,9 +18,20 @@ SHUN = 10  # A relay that offered, and then carried nothing, is not tried again 
 DISTRUST = 1200  # And for so long it comes last, and no relay that works is left for it.
 PATIENCE = 4  # For a peer that is back from the dead to answer directly, before a relay is tried.
 SLOW_ROUND = 4
+POD_TRIES = 2  # For its pods to answer, before a silent peer is dead. They overlap with its last echoes.
 
 WITNESSES = 4  # Members asked about one peer at a time.
 MAX_SEARCHES = 8  # Peers asked about in one tick.
+
+
+class PodAnswers(Struct):
+    """What a peer's pods have said since its own address fell silent."""
+
+    vouch: bool = False  # They answer, so the peer is alive and needs no relay.
+    streak: int = 0
+    misses: int = 0
+    ticks: int = 0  # Since it fell silent.
+    asked: bool = False  # Whether it has any pods to ask.
 
 
 class Peer:
@@ -34,10 +47,20 @@ class Peer:
         self.called = ("", 0)  # The relay that it uses to reach this node, and until which tick.
         self.asked_at = -SLOW_ROUND
         self.turn = 0
+        self.pods = PodAnswers()
 
     @property
     def answering(self) -> bool:
-        return (self.detour or self.direct).answering
+        return (self.detour or self.direct).answering or (self.pods.vouch and self.pods.streak > 0)
+
+    @property
+    def heard(self) -> bool:
+        return self.direct.answered or self.pods.vouch
+
+    @property
+    def known_by_pods(self) -> bool:
+        """Only they show that it is alive."""
+        return self.direct.dead and self.pods.vouch
 
     @property
     def in_doubt(self) -> bool:
@@ -85,10 +108,35 @@ class Peers:
         else:
             self.by_name[message.origin.name].called = (message.relay.name, now + CALL_LIFE)
 
+    def hear_pods(self, heard: Mapping[str, bool], now: int) -> None:
+        """Call it in every tick, before `decide`. `heard` says of some peers whether their pods answered."""
+        for name, peer in self.by_name.items():
+            direct, pods = peer.direct, peer.pods
+            silent = direct.dead or (direct.answered and not direct.answering)
+            # An answer through a relay says nothing of the direct way.
+            if not silent or peer.next_node(now) or (peer.dead and direct.answering):
+                peer.pods = PodAnswers() if pods.ticks else pods
+                continue
+            if pods.ticks and name in heard:
+                pods.asked = True
+                pods.streak, pods.misses = (pods.streak + 1, 0) if heard[name] else (0, pods.misses + 1)
+                if heard[name] or pods.misses >= NODES.fall:
+                    pods.vouch = pods.streak >= (direct.rise if peer.dead else 1)
+            pods.ticks += 1
+
+    def pods_to_ask(self, now: int) -> list[Peer]:
+        def is_due(peer: Peer) -> bool:
+            settled = not peer.pods.streak if peer.dead else peer.pods.streak > 0
+            return not settled or not now % (ENDPOINTS.every if peer.dead else NODES.every)
+
+        return [peer for peer in self.by_name.values() if peer.pods.ticks and is_due(peer)]
+
     def decide(self, now: int) -> None:
         """Settle each peer's fate and path, once the tick's probes are judged."""
         for peer in self.by_name.values():
-            if peer.direct.dead:
+            pods = peer.pods
+            awaited = not peer.dead and (pods.ticks == 1 or (pods.asked and pods.ticks <= POD_TRIES))
+            if peer.direct.dead and not (pods.vouch or awaited):
                 self._choose_relay(peer, now)
                 peer.dead = not peer.relay or (peer.dead and not peer.answering)
             elif peer.dead or peer.relay:
@@ -121,7 +169,7 @@ class Peers:
     def _needs_word(self, peer: Peer, now: int) -> bool:
         if peer.in_doubt or (peer.dead and (peer.offered_for or peer.relay)):
             return True
-        return peer.direct.dead and now - peer.asked_at >= SLOW_ROUND
+        return peer.direct.dead and not peer.pods.vouch and now - peer.asked_at >= SLOW_ROUND
 
     def _choose_relay(self, peer: Peer, now: int) -> None:
         relay = self.by_name.get(peer.relay)

@@ -43,7 +43,7 @@ class Site:
         self._leading = False
         self._reprieve_from: float | None = None
         self._routes: dict[str, str] = {}
-        self._troubles: dict[str, str] = {}
+        self._troubles: dict[str, tuple[str, str]] = {}
         self._wakeup, self._unsaved = Wakeup(), Wakeup()
         self._paths = Paths(context, host, dataplane)
         self._health = Health(context, self._paths)
@@ -95,7 +95,7 @@ class Site:
         return PeerStatus(
             peer.member.name,
             peer.member.address,
-            "dead" if peer.dead else "alive" if peer.direct.answered or peer.relay else "unknown",
+            "dead" if peer.dead else "alive" if peer.heard or peer.relay else "unknown",
             "relay" if peer.relay else "tunnel" if peer.member.name in self._paths.hops else "direct",
             peer.relay,
         )
@@ -183,19 +183,23 @@ class Site:
     def _publish(self, force: bool = False) -> None:
         peers, now = self._health.peers.by_name, self._health.now
         routes = {name: relay for name, peer in peers.items() if (relay := peer.next_node(now))}
-        troubles = {name: _trouble(peer) for name, peer in peers.items() if peer.dead or peer.relay}
+        troubles = {name: trouble for name, peer in peers.items() if (trouble := _trouble(peer))}
         if not force and (routes, troubles) == (self._routes, self._troubles):
             return
         changed = {name for name, _ in (routes.items() ^ self._routes.items())}
         for name in {name for name, _ in troubles.items() ^ self._troubles.items()}:
-            self._context.problems.set("PeerUnreachable", f"Node {name}", troubles.get(name))
+            reason, message = troubles.get(name, ("", ""))
+            for each in ("PeerUnreachable", "PeerAddressSilent"):
+                self._context.problems.set(each, f"Node {name}", message if each == reason else None)
             changed.add(name)
         self._routes, self._troubles = routes, troubles
         dead = frozenset(name for name, peer in peers.items() if peer.dead)
         self._context.view.set_dead_nodes(dead)
         self._paths.update(self._roster, routes)
         self._health.endpoints.nodes_changed(changed)
-        self._gateways.follow(self._roster, dead, frozenset(name for name in troubles if name not in dead))
+        # VRRP runs between the Nodes' addresses, whatever pods say.
+        silent = dead | {name for name, peer in peers.items() if peer.known_by_pods}
+        self._gateways.follow(self._roster, silent, frozenset(troubles.keys() - silent))
         self._unsaved()
 
     def _report_left_out(self) -> None:
@@ -226,7 +230,13 @@ class Site:
             await save()
 
 
-def _trouble(peer: Peer) -> str:
+def _trouble(peer: Peer) -> tuple[str, str] | None:
+    """A problem's reason and message."""
     if peer.dead:
-        return "it does not answer, so its endpoints are out of use"
-    return f"it does not answer directly, so Service traffic goes through {peer.relay}"
+        return "PeerUnreachable", "it does not answer, so its endpoints are out of use"
+    if peer.relay:
+        return "PeerUnreachable", f"it does not answer directly, so Service traffic goes through {peer.relay}"
+    if peer.known_by_pods:
+        address = peer.member.address
+        return "PeerAddressSilent", f"it does not answer at {address}, but its pods do, and stay in use"
+    return None

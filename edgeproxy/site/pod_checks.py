@@ -1,0 +1,76 @@
+"""Asks the pods of a member whose own address is silent whether it is really dead. No I/O.
+
+A Node's address may be stale or private while the pod network reaches the node all the same.
+"""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
+
+from edgeproxy.cluster.store import Store
+from edgeproxy.site.endpoints import Endpoints
+from edgeproxy.site.peers import Peer
+from edgeproxy.site.probes import Outcome, Probe
+
+_AT_ONCE = 2  # Ports, and as many echoes, for one member in one tick.
+_MAX_ADDRESSES = 16  # Of one member's endpoints, to choose from.
+
+
+class PodChecks:
+    def __init__(
+        self, store: Store, endpoints: Endpoints, forget: Callable[[Probe], None], routed: bool
+    ) -> None:
+        """Where pods are not `routed`, an echo would reach a local pod that has the same address."""
+        self._store, self._endpoints, self._forget, self._routed = store, endpoints, forget, routed
+        self._echoes: set[Probe] = set()
+        self._asked: set[str] = set()
+        self._last_to_answer: dict[str, tuple[str, int]] = {}
+
+    def ask(self, peers: Collection[Peer]) -> set[Probe]:
+        """Hurry some of their ports' probes, and return the echoes to send."""
+        ports: dict[str, list[Probe]] = {peer.member.name: [] for peer in peers}
+        for probe in self._endpoints.probes.values() if peers else ():
+            if probe.node in ports:
+                ports[probe.node].append(probe)
+        for peer in peers:
+            for probe in self._choose(peer, ports[peer.member.name]):
+                self._asked.add(probe.node)
+                self._endpoints.rota.hurry(probe) if probe.port else self._echoes.add(probe)
+        return self._echoes
+
+    def judge(self, outcomes: Mapping[Probe, Outcome | None], peers: Mapping[str, Peer]) -> dict[str, bool]:
+        """For each member that was asked or heard from, whether any of its pods answered."""
+        answered = {
+            probe.node: (probe.address, probe.port)
+            for probe, outcome in outcomes.items()
+            if outcome is Outcome.ANSWER and (probe.port or probe in self._echoes)
+        }
+        known = self._last_to_answer | answered
+        self._last_to_answer = {node: known[node] for node in known.keys() & peers.keys()}
+        heard = dict.fromkeys(self._asked, False) | dict.fromkeys(answered, True)
+        for probe in self._echoes:
+            self._forget(probe)
+        self._echoes, self._asked = set(), set()
+        return heard
+
+    def _choose(self, peer: Peer, ports: list[Probe]) -> list[Probe]:
+        name = peer.member.name
+        addresses = set(islice(self._addresses(name), _MAX_ADDRESSES)) - {peer.member.address}
+        echoes = [Probe(name, address) for address in addresses]
+        if peer.dead and not peer.pods.streak:
+            ports = []  # Their usual turns are enough.
+        proven = [
+            each for each in ports + echoes if (each.address, each.port) == self._last_to_answer.get(name)
+        ]
+        if proven and peer.pods.streak:
+            return proven
+        ports = [each for each in ports if not each.dead]
+        others = (random.sample(kind, min(len(kind), _AT_ONCE)) for kind in (ports, echoes))
+        return list({*proven}.union(*others))
+
+    def _addresses(self, node: str) -> Iterator[str]:
+        for key in self._store.services_on_node(node) if self._routed else ():
+            for owner in self._store.slices_of(key):
+                yield from (
+                    each.address for each in owner.endpoints if each.node == node and not each.terminating
+                )
