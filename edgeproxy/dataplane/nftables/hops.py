@@ -12,7 +12,8 @@ from edgeproxy.dataplane.nftables.layout import nft_family
 # Other programs set, save and restore marks at -150, and firewalld checks the reverse path at 10.
 # A chain cannot change its priority in place: give it another name then, or an upgrade leaves a gap.
 HOOKS = {
-    "hop-arrive": "filter hook prerouting priority -99",
+    "hop-reply": "filter hook prerouting priority -199",
+    "hop-after-nat": "filter hook prerouting priority -99",
     "hop-before-routing": "filter hook prerouting priority 300",
     "hop-from-node": "route hook output priority -101",  # Ahead of NAT, which routes the packet anew.
     "hop-input": "filter hook input priority -10",
@@ -41,11 +42,10 @@ def rules(family: Family, hops: HopRules, marks: Marks) -> dict[str, list[str]]:
                 for bit in bits_of(marks.hop_mask)
             ),
         ],
-        # The way back to a reply's source is the hop, and the way back to a client is not.
-        "hop-arrive": [
-            f'{flagged} ct direction reply iifname "{HOP_LINK}" goto hop-copy',
-            f"meta mark & {marks.hop_flag:#x} != 0 {outbound} {unmark}",
-        ],
+        # The way back to a reply's source is the hop, and the way back to a client is not. A reply also
+        # inherits the outer packet's mark, which another program might save over ours.
+        "hop-reply": [f'{flagged} ct direction reply iifname "{HOP_LINK}" goto hop-copy'],
+        "hop-after-nat": [f"meta mark & {marks.hop_flag:#x} != 0 {outbound} {unmark}"],
         "hop-before-routing": [f"{outbound} goto hop-copy"],
         "hop-from-node": [f"{outbound} goto hop-copy"],
         "hop-input": [f"udp dport {HOP_PORT} {strangers} drop", f"{outbound} drop"],
