@@ -13,6 +13,7 @@ DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
 	openssl procps prometheus systemd
 TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
+TEST_PACKAGES += wireguard-go wireguard-tools
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 CLUSTER_PACKAGES := containerd containernetworking-plugins runc
 CROSS_PACKAGES := arch-test buildah mmdebstrap qemu-user-static

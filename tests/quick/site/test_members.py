@@ -47,3 +47,19 @@ def test_a_node_keeps_its_hop_whoever_comes_and_goes():
 def test_hops_run_out_without_repeating():
     hops = assign_hops({f"n{i}": Member(f"n{i}", "10.0.0.1", i) for i in range(MAX_HOP_ID + 5)}, {})
     assert sorted(hops.values()) == list(range(1, MAX_HOP_ID + 1))
+
+
+def test_hops_keep_clear_of_other_programs_marks_for_as_long_as_they_can():
+    def ids(count):
+        return set(
+            assign_hops({f"n{i}": Member(f"n{i}", "10.0.0.1", i * 7919) for i in range(count)}, {}).values()
+        )
+
+    assert ids(255) == set(range(1, 256))
+    assert not ids(2000) & {mark & MAX_HOP_ID for mark in (0x1BD00, 0x1BD21, 0x1E00, 0x1337, 0x3F00, 0x1234)}
+
+
+def test_a_narrower_mask_renumbers_only_the_hops_that_it_cannot_hold():
+    members = {name: Member(name, "10.0.0.1", 5) for name in "ab"}
+    hops = assign_hops(members, {"a": 7, "b": 4000}, most=15)
+    assert hops["a"] == 7 != hops["b"] <= 15

@@ -1,0 +1,59 @@
+"""Hops beside the last release, and across the handover from it."""
+
+import threading
+from contextlib import ExitStack
+
+from edgeproxy.lab.traffic import Flow
+from edgeproxy.lab.waiting import wait_equal
+from tests.lab import release
+from tests.lab.site.group import cut, peer_of, site_of
+from tests.lab.untidy.detection import detected
+from tests.lab.untidy.hop_scenario import Ring
+
+
+def test_open_flows_outlast_the_upgrade_of_each_node_and_its_undoing(lab):
+    ring = Ring(lab)
+    untouched = [detected(node) for node in ring.nodes]
+    ring.start(env=release.environment(lab))
+    ring.wait_until_hops_work()
+    assert detected(ring.nodes[0]) != untouched[0]
+    with ExitStack() as stack:
+        flows = {stack.enter_context(Flow(*way)): server for way, server in ring.ways()}
+
+        def ask_all():
+            for flow, server in flows.items():
+                assert flow.ask(10).server == server, flow.socket
+
+        def replace(node, env=None):
+            old, successor = (
+                ring.agents[node],
+                threading.Thread(target=ring.start, args=[node], kwargs={"env": env}),
+            )
+            successor.start()
+            while successor.is_alive():
+                ask_all()
+                successor.join(0.01)
+            old.stop()
+            ask_all()
+
+        ask_all()
+        replace(ring.nodes[0])
+        ring.wait_until_hops_work()
+        with cut(*ring.nodes[:2]):  # The release relays, and is at the far end.
+            wait_equal(
+                lambda: [peer_of(*pair).relay for pair in (ring.nodes[:2], ring.nodes[1::-1])], ["c", "c"]
+            )
+            ring.wait_until_hops_work()
+        for node in ring.nodes[1:]:
+            replace(node)
+        wait_equal(lambda: [detected(node) for node in ring.nodes], untouched)
+        ask_all()
+        ring.wait_until_hops_work()
+        assert not [node.name for node in ring.nodes if site_of(node).dead_ports]
+
+        for node in ring.nodes:
+            old = ring.agents[node]
+            ring.start(node, env=release.environment(lab))
+            old.stop()
+        ring.wait_until_hops_work()
+        ask_all()
