@@ -86,14 +86,28 @@ def _route(host: HostEvidence, agent: AgentEvidence) -> Findings:
 
 def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> Findings:
     ipv6 = agent.cluster is not None and agent.cluster.has_ipv6_pods
-    for program in ("iptables", *["ip6tables"] * ipv6) if host.pod_bridges else ():
+    pod_bridges = [name for name in host.pod_bridges if name not in host.lan_bridges]
+    for program in ("iptables", *["ip6tables"] * ipv6):
         key = f"net.bridge.bridge-nf-call-{program}"
-        if not host.sysctls.get(key):
+        unfiltered = [
+            name
+            for name in pod_bridges
+            if key not in host.sysctls or (name, program) not in host.filtered_bridges
+        ]
+        if unfiltered and not host.sysctls.get(key):
             load = "" if key in host.sysctls else "Load the module br_netfilter at each boot. "
             yield (
                 "error",
-                f"{key} is off, so a pod on {host.pod_bridges[0]} cannot use an endpoint on the same bridge.",
+                f"{key} is off, so a pod on {unfiltered[0]} cannot use an endpoint on the same bridge.",
                 load + _set_sysctl(key, 1),
+            )
+        elif host.lan_bridges and host.sysctls.get(key):
+            commands = [f"ip link set {name} type bridge nf_call_{program} 1" for name in pod_bridges]
+            yield (
+                "warning",
+                f"{key} is on, so clients on {host.lan_bridges[0]} cannot use an endpoint that is routed"
+                " across that same bridge.",
+                f"If pods are routed so, run `{'; '.join([*commands, f'sysctl -w {key}=0'])}` at each boot.",
             )
 
 

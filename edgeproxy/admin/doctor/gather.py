@@ -51,12 +51,24 @@ def look_at_host(config: Config, try_ports: bool) -> HostEvidence:
         sysctls={key: int(value) for key, value in values.items() if value},
         links=tuple(name for _, name in socket.if_nameindex()),
         pod_bridges=tuple(name for name, kind in kinds.items() if kind == "bridge" and name in masters),
+        lan_bridges=tuple(name for name in _links_with_routers() if kinds.get(name) == "bridge"),
+        filtered_bridges=tuple(
+            (link["ifname"], program)
+            for link in links
+            for program in ("iptables", "ip6tables")
+            if link.get("linkinfo", {}).get("info_data", {}).get(f"nf_call_{program}")
+        ),
         routes=_routes(),
         firewall=_firewall(),
         taken_ports=_taken_ports(config) if try_ports else (),
         unmet_sysctls=sysctls.unmet(),
         unserved_dns=_unserved_dns() if try_ports else (),
     )
+
+
+def _links_with_routers() -> list[str]:
+    routes = json.loads(_output("ip", "-4", "-json", "route") or "[]")
+    return sorted({route["dev"] for route in routes if "gateway" in route and route["dst"] != "default"})
 
 
 def _routes() -> tuple[str, ...] | None:

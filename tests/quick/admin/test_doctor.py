@@ -40,6 +40,16 @@ def problem(reason, subject="it"):
     return {"problems": (Problem(reason, subject, "a cause"),)}
 
 
+def on_a_bridge(all_filtered, *filtered):
+    sysctls = FORWARDING | {"net.bridge.bridge-nf-call-iptables": all_filtered}
+    return {
+        "sysctls": sysctls,
+        "pod_bridges": ("cni0",),
+        "lan_bridges": ("br0",),
+        "filtered_bridges": filtered,
+    }
+
+
 def lost(local):
     return {"paths": Trial(lost_services=(LostPath(("cni0",), ("10.96.0.20:80/tcp",), 4, local),))}
 
@@ -56,6 +66,8 @@ UNROUTED = config(proxy=ProxyConfig(pod_network="unrouted"))
         ({}, {}, {}),
         ({}, {"cluster": structs.replace(CLUSTER, has_ipv6_pods=True)}, {"forwarding": "error"}),
         ({"pod_bridges": ("cni0",)}, {}, {"bridge-netfilter": "error"}),
+        (on_a_bridge(1), {}, {"bridge-netfilter": "warning"}),
+        (on_a_bridge(0, ("cni0", "iptables")), {}, {}),
         (
             {
                 "sysctls": FORWARDING
