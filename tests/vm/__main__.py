@@ -56,8 +56,11 @@ def run_tests(release, arguments):
         collect(arguments)
     else:
         arguments += usual_tests()
-    needed = {Path("/usr"), Path("/etc"), ROOT}
-    needed |= {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, ROOT / ".tools")}
+    history = subprocess.run(
+        ["git", "rev-parse", "--git-common-dir"], cwd=ROOT, capture_output=True, text=True
+    )
+    wanted = ("/usr", "/etc", ".", ".tools", sys.base_prefix, sys.prefix, history.stdout.strip())
+    needed = {(ROOT / each).resolve() for each in wanted}
     folders = {path: path for path in needed if not needed.intersection(path.parents)}
     env = {
         "PATH": f"{sys.prefix}/bin:/usr/bin:/usr/sbin:{ROOT}/.tools/bin",
