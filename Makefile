@@ -4,8 +4,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Lab tests mostly wait for other processes, so there are more workers than cores.
 WORKERS ?= 4
-# Real clusters at once. Each takes about 4 GiB of memory.
-CLUSTERS ?= 2
 SECONDS ?= 60
 ARCHITECTURES ?= amd64 arm64 armv7
 
@@ -43,7 +41,7 @@ format: .venv/development
 test-cluster: test-setup
 	@.ci/install-packages $(IMAGE_PACKAGES) $(CLUSTER_PACKAGES)
 	tests/cluster/images/build.sh
-	$(BIN)/pytest -q -n $(CLUSTERS) tests/cluster $(ARGS)
+	$(BIN)/pytest -q tests/cluster $(ARGS)
 
 test-image: test-cluster
 

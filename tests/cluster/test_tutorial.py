@@ -69,7 +69,9 @@ def test_the_tutorial_a_gateway_and_the_uninstall(cluster, reader):
     )
     door = {"type": "LoadBalancer", "loadBalancerClass": "edgeproxy.io/gateway", "selector": {"app": "web"}}
     addresses = {"edgeproxy.io/gateway-addresses": f"park-a={GATEWAY}"}
-    cluster.api.apply(objects.service("door", annotations=addresses, **door))
+    cluster.api.apply(
+        objects.service("door", annotations=addresses, ports=objects.ports(80, targetPort=8080), **door)
+    )
     laptop = cluster.sites["a"].outsider("laptop")
     wait_equal(lambda: who_answers(laptop, GATEWAY, 80), named("web", parks["client-a"]), 90)
     cluster.until(lambda: GATEWAY in cluster.api.kubectl("get", "service", "door"), "the gateway's status")
