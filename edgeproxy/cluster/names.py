@@ -13,6 +13,8 @@ KUBEEDGE_TOPOLOGY = "apps.kubeedge.io/service-topology"
 EDGEMESH_PROXY_NAME = "service.edgemesh.kubeedge.io/service-proxy-name"
 OPENYURT_TOPOLOGY = "openyurt.io/topologyKeys"
 OPENYURT_DISCARD = "svc.openyurt.io/discard"
+OPENYURT_LISTEN = "nodeport.openyurt.io/listen"
+OPENYURT_POOL = "apps.openyurt.io/nodepool"
 SUPEREDGE_TOPOLOGY = "topologyKeys"
 
 SERVICE_NAME = "kubernetes.io/service-name"
@@ -21,7 +23,7 @@ TOPOLOGY_MODE = "service.kubernetes.io/topology-mode"
 TOPOLOGY_HINTS = "service.kubernetes.io/topology-aware-hints"  # The older name of TOPOLOGY_MODE.
 ZONE = "topology.kubernetes.io/zone"
 
-GROUP_LABELS = (KUBEEDGE_GROUP, "apps.openyurt.io/nodepool", "apps.openyurt.io/desired-nodepool")
+GROUP_LABELS = (KUBEEDGE_GROUP, OPENYURT_POOL, "apps.openyurt.io/desired-nodepool")
 
 # A Service record keeps only these, so that other metadata costs no memory and causes no work.
 SERVICE_LABELS = frozenset({PROXY_NAME, EDGEMESH_PROXY_NAME})
@@ -33,6 +35,7 @@ SERVICE_ANNOTATIONS = frozenset(
         KUBEEDGE_TOPOLOGY,
         OPENYURT_TOPOLOGY,
         OPENYURT_DISCARD,
+        OPENYURT_LISTEN,
         SUPEREDGE_TOPOLOGY,
         TOPOLOGY_MODE,
         TOPOLOGY_HINTS,

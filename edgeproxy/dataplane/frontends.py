@@ -20,6 +20,7 @@ class Setting(Struct, frozen=True):
     vantage: Vantage
     enabled: bool = True
     in_group: bool = False
+    node_pool: str = ""  # OpenYurt's.
     own_addresses: tuple[str, ...] = ()
     pod_cidrs: tuple[str, ...] = ()
     dns_addresses: tuple[str, ...] = ()
@@ -37,6 +38,7 @@ def setting_of(context: Context) -> Setting:
         Vantage(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
         enabled=config.proxy.enabled,
         in_group=bool(context.view.here.group),
+        node_pool=node.labels.get(names.OPENYURT_POOL, "") if node else "",
         own_addresses=node.addresses if node else (),
         pod_cidrs=config.proxy.cluster_cidrs or (node.pod_cidrs if node else ()),
         dns_addresses=dns_addresses(context.store, dns.addresses, dns.kube_dns_takeover)
@@ -66,6 +68,18 @@ def why_left_alone(scoped: ScopedService, setting: Setting) -> str | None:
     if setting.only_scoped and not scoped.scope.annotated and service.key not in setting.gateways:
         return "no annotation gives it a scope, and the agent runs with --manage scoped"
     return None
+
+
+def listens_in_pool(service: Service, node_pool: str) -> bool:
+    """OpenYurt's list of `POOL`, `-POOL` and `*`. A pool's first mention wins, and any beats `*`."""
+    listed = service.annotations.get(names.OPENYURT_LISTEN)
+    if listed is None or not node_pool or service.type not in ("NodePort", "LoadBalancer"):
+        return True
+    entries = [each.strip() for each in listed.split(",")]
+    for name in (node_pool, "*"):
+        if entry := next((each for each in entries if each.removeprefix("-") == name), None):
+            return entry == name
+    return False
 
 
 def frontends_for(scoped: ScopedService, setting: Setting) -> tuple[Frontend, ...]:
@@ -118,6 +132,8 @@ def _port_frontends(
 
     gateways = setting.gateways.get(service.key, ())
     if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
+        return
+    if not listens_in_pool(service, setting.node_pool):
         return
     inside = balance(cluster, Masquerade.FROM_NODE if service.external_local else Masquerade.ALWAYS)
     outside: Action | None = None

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from edgeproxy.cluster.records import FAMILIES, EndpointSlice, Family, Key, Record
 from edgeproxy.dataplane.doors import Doors
-from edgeproxy.dataplane.frontends import frontends_for, setting_of
+from edgeproxy.dataplane.frontends import frontends_for, listens_in_pool, setting_of
 from edgeproxy.dataplane.health_checks import Check, check_for
 from edgeproxy.dataplane.model import Door, Frontend
 from edgeproxy.runtime.context import Context
@@ -62,7 +62,8 @@ class Planner:
             if doors and not rivals:
                 self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
             self.checks.pop(key, None)
-            serves_others = frontends and not self.setting.node_local_only
+            listens = scoped and listens_in_pool(scoped.service, self.setting.node_pool)
+            serves_others = frontends and listens and not self.setting.node_local_only
             if scoped and serves_others and (check := check_for(scoped, self.setting.vantage.node)):
                 self.checks[key] = check
         if not self.dirty:
