@@ -76,6 +76,9 @@ maxSurge: 25%
 kubeedge:
   # MetaServer's requests are made by cloudcore, whose own role cannot read EndpointSlices.
   cloudcore: {namespace: kubeedge, serviceAccount: cloudcore}
+  # Set it if cloudcore enforces cloudHub.authorization, and so makes those requests as the node. Every node
+  # may then read what the agent reads, and cloudcore may act as a node.
+  cloudHubAuthorization: false
 
 # In place of the agents, run `edgeproxy cleanup` on each node. It is the first step of uninstalling.
 cleanup: false

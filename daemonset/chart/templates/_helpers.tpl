@@ -16,14 +16,15 @@ app.kubernetes.io/name: edgeproxy
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* "true" if the agent signs in with its ServiceAccount. A token is never sent in the clear. */}}
+{{/* "true" if the agent signs in with its ServiceAccount. A token never leaves the node in the clear. */}}
 {{- define "edgeproxy.usesToken" -}}
 {{- $secure := 0 }}
 {{- range .Values.apiServers }}{{ if hasPrefix "https:" . }}{{ $secure = add1 $secure }}{{ end }}{{ end }}
 {{- if and $secure (ne (int $secure) (len .Values.apiServers)) }}
 {{- fail "apiServers mixes http and https: use one of them" }}
 {{- end }}
-{{- if $secure }}true{{ end }}
+{{- /* YurtHub's plain port. With no token, it would sign as the node, which may not list what we need. */}}
+{{- if or $secure (eq (join "," .Values.apiServers) "http://127.0.0.1:10261") }}true{{ end }}
 {{- end }}
 
 {{/* What the agent's pod and the cleanup pod share, so that they run on the same nodes. */}}

@@ -26,10 +26,16 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [get]
-  # For an edge platform that serves no slices.
+  # For default/kubernetes, and for an edge platform that serves no slices.
   - apiGroups: [""]
     resources: [endpoints]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
+  {{- end }}
+  {{- if eq .Values.platform "kubeedge" }}
+  # To learn which right is missing, which MetaServer hides. An API server grants this to everyone.
+  - apiGroups: [authorization.k8s.io]
+    resources: [selfsubjectaccessreviews]
+    verbs: [create]
   {{- end }}
   - apiGroups: [""]
     resources: [events]
