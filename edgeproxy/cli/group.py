@@ -1,9 +1,8 @@
 """`edgeproxy group`. The hub's libraries are imported late, so that `--help` stays quick."""
 
-import asyncio
 import copy
 import re
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -97,7 +96,7 @@ def show(name: str, **given: Any) -> None:
 @group.command()
 @_reading
 def validate(**given: Any) -> None:
-    """Find overlaps, empty groups, and scoped Services that a group cannot reach. Exits with 1 if any."""
+    """Find overlaps, empty groups, cut-off Services, and slices that crash cloudcore. Exits 1 if any."""
     findings = _survey(given, with_services=True).findings()
     _print(given, findings, group_output.print_findings)
     click.get_current_context().exit(1 if findings else 0)
@@ -173,24 +172,17 @@ def _edited(old: Object, given: Mapping[str, Any]) -> Object:
 
 def _survey(given: Mapping[str, Any], with_services: bool) -> Survey:
     from edgeproxy.hub import group_admin
+    from edgeproxy.hub.kube.client import run_command
 
-    return _run(group_admin.survey(given["kubeconfig"], flags.to_config(given).policy, with_services))
+    return run_command(group_admin.survey(given["kubeconfig"], flags.to_config(given).policy, with_services))
 
 
 def _change(name: str, edit: Callable[[Object | None], Object | None], given: Mapping[str, Any]) -> None:
     from edgeproxy.hub import group_admin
+    from edgeproxy.hub.kube.client import run_command
 
-    outcome = _run(group_admin.change(given["kubeconfig"], name, edit, given["dry_run"]))
+    outcome = run_command(group_admin.change(given["kubeconfig"], name, edit, given["dry_run"]))
     _print(given, outcome, group_output.print_outcome)
-
-
-def _run(job: Coroutine[Any, Any, _T]) -> _T:
-    from edgeproxy.hub.kube.client import ApiError
-
-    try:
-        return asyncio.run(job)
-    except ApiError as error:
-        raise FatalError(str(error)) from None
 
 
 def _print(given: Mapping[str, Any], report: _T, for_people: Callable[[_T], None]) -> None:

@@ -9,7 +9,7 @@ from edgeproxy import __version__
 from edgeproxy.runtime.errors import FatalError
 
 # Each is the object of that name in `edgeproxy.cli.<name>`.
-COMMANDS = ("run", "demo", "status", "services", "explain", "doctor", "cleanup", "hub", "group")
+COMMANDS = ("run", "demo", "status", "services", "explain", "doctor", "cleanup", "hub", "group", "kubeedge")
 
 
 class _LazyGroup(click.Group):

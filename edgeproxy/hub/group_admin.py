@@ -15,7 +15,6 @@ from edgeproxy.hub.plan.objects import (
     NODE,
     NODE_GROUP,
     SERVICE,
-    Kind,
     Object,
     name_of,
 )
@@ -39,7 +38,7 @@ async def survey(kubeconfig: Path | None, policy: Policy, with_services: bool) -
     async with connect(kubeconfig) as client:
         store = Store("")
         for kind in (NAMESPACE, SERVICE, ENDPOINT_SLICE) if with_services else ():
-            for item in await _list(client, kind):
+            for item in await client.list_all(kind):
                 manifest = item | {"apiVersion": kind.api_version, "kind": kind.name}
                 with suppress(ValueError):  # The agents cannot use such an object either.
                     if record := record_from_manifest(manifest):
@@ -87,13 +86,9 @@ async def _change(
 
 async def _membership(client: Client) -> Membership:
     try:
-        groups = await _list(client, NODE_GROUP)
+        groups = await client.list_all(NODE_GROUP)
     except ApiError as error:
         if error.status != 404:
             raise
         groups = []  # Without the CRD, labels alone make groups.
-    return Membership(groups, await _list(client, NODE))
-
-
-async def _list(client: Client, kind: Kind) -> list[Object]:
-    return [item async for page in client.pages(kind) for item in page["items"] or ()]
+    return Membership(groups, await client.list_all(NODE))

@@ -1,13 +1,10 @@
 """Keeps the store equal to what an API server holds."""
 
 import asyncio
-import itertools
-from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from edgeproxy.cluster.records import Record
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.tasks import run_together
@@ -20,12 +17,16 @@ from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
-from edgeproxy.sources.api.reflector import Link, Reflector, Sink, backoff
-from edgeproxy.sources.api.store_sink import Gate, StoreSink
+from edgeproxy.sources.api.reflector import Link, Reflector, Sink, retrying
+from edgeproxy.sources.api.store_sink import Gate, StoreSink, open_gate
 from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
 from edgeproxy.sources.freshness import Freshness
-from edgeproxy.sources.platforms.detection import KUBERNETES, REFLECTORS, detect_platform
-from edgeproxy.sources.platforms.edge import watch_cloud_link
+from edgeproxy.sources.platforms.detection import KUBEEDGE, KUBERNETES, OPENYURT, detect_platform
+from edgeproxy.sources.platforms.edge import CloudLink
+from edgeproxy.sources.platforms.openyurt import YurtHubReflector
+
+if TYPE_CHECKING:
+    from edgeproxy.sources.platforms.kubeedge.source import MetaServerSource
 
 _CREATE_SECONDS = 10
 
@@ -41,12 +42,14 @@ class ApiSource:
 
     async def run(self) -> None:
         try:
-            await self._find_platform()
+            await retrying(self._link.health, self._detect_platform)
+            if self.platform == KUBEEDGE:
+                return await self._meta_server().run()
             nodes = NodeWatches(self._context, self._link.health, self._watch, self.platform == KUBERNETES)
-            gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: _open_gate}
+            gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: open_gate}
             jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
-            if self.platform != KUBERNETES:
-                jobs["watch the cloud link"] = watch_cloud_link(self._link)
+            if self.platform == OPENYURT:
+                jobs["watch the cloud link"] = CloudLink(self._link).run()
             await run_together({"watch Node": nodes.run(), **jobs})
         finally:
             self._link.client.close()
@@ -54,8 +57,10 @@ class ApiSource:
     async def read_once(self) -> None:
         try:
             await self._detect_platform()
+            if self.platform == KUBEEDGE:
+                return await self._meta_server().read_once()
             for resource in (NAMESPACES, NODES, SERVICES, SLICES):
-                await self._reflector(resource, _open_gate).relist()
+                await self._reflector(resource, open_gate).relist()
         except SourceError as error:
             raise FatalError(f"{self.description}: {error}") from None
         finally:
@@ -74,27 +79,19 @@ class ApiSource:
             return False
         return True
 
-    async def _find_platform(self) -> None:
-        health = self._link.health
-        with health.tracking(self):
-            for failures in itertools.count():
-                try:
-                    await self._detect_platform()
-                    return
-                except SourceError as error:
-                    health.failed(self, error)
-                    await asyncio.sleep(error.retry_after + backoff(failures))
-
     async def _detect_platform(self) -> None:
-        if self.platform == "auto":
-            self.platform = await detect_platform(self._link.client)
+        self.platform = await detect_platform(self._link.client, self.platform)
+
+    def _meta_server(self) -> "MetaServerSource":
+        """Imported only on KubeEdge: memory and start time are tight."""
+        from edgeproxy.sources.platforms.kubeedge.source import MetaServerSource
+
+        return MetaServerSource(self._context, self._link)
 
     def _watch(self, query: Query, sink: Sink) -> Reflector:
-        return (NodeRowReflector if query.proves else REFLECTORS[self.platform])(self._link, query, sink)
+        if self.platform == OPENYURT:
+            return YurtHubReflector(self._link, query, sink)
+        return (NodeRowReflector if query.proves else Reflector)(self._link, query, sink)
 
     def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
         return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))
-
-
-def _open_gate(_: Iterable[Record]) -> AbstractAsyncContextManager[None]:
-    return nullcontext()

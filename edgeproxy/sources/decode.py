@@ -57,6 +57,11 @@ class Resource:
         return Item(key, meta.uid or "", meta.resource_version or "", records, fault)
 
 
+def number_of(version: str | None) -> int:
+    """Versions are etcd revisions (KEP 5504). 0 stands for one that cannot be compared."""
+    return int(version) if version and version.isascii() and version.isdecimal() and len(version) < 30 else 0
+
+
 def identity_of(data: bytes | Raw) -> wire.Identity:
     try:
         return _identified.decode(data).metadata

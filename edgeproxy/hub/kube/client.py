@@ -1,10 +1,11 @@
 """The one adapter over kubernetes_asyncio. Objects stay plain JSON: its models cost twenty times the CPU."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -21,6 +22,8 @@ from edgeproxy.runtime.errors import FatalError
 REQUEST_SECONDS = 30
 PAGE = 500
 _WATCH_GRACE_SECONDS = 15  # The server ends a watch itself, but not over a dead link.
+
+_T = TypeVar("_T")
 
 
 class ApiError(Exception):
@@ -57,6 +60,9 @@ class Client:
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
+
+    async def list_all(self, kind: Kind) -> list[Object]:
+        return [item async for page in self.pages(kind) for item in page["items"] or ()]
 
     async def watch(
         self, kind: Kind, selector: str, version: str, seconds: int
@@ -115,6 +121,14 @@ class Client:
 
     async def close(self) -> None:
         await self._rest.close()
+
+
+def run_command(job: Coroutine[Any, Any, _T]) -> _T:
+    """For a command on a laptop, which ends at the first error."""
+    try:
+        return asyncio.run(job)
+    except ApiError as error:
+        raise FatalError(str(error)) from None
 
 
 @asynccontextmanager

@@ -18,6 +18,7 @@ from edgeproxy.scope.choice import is_usable
 from edgeproxy.scope.policy import Policy, Scope, scope_of
 from edgeproxy.scope.tiers import CLUSTER, Place, Tier, admits, format_tiers, group_of
 from edgeproxy.site.gateway import claims
+from edgeproxy.sources.platforms.kubeedge.filters import is_filtered
 
 
 class Summary(Struct, rename="camel"):
@@ -100,6 +101,7 @@ class Survey:
         for served in self._served():
             subject = f"Service {_name(served.service)}"
             found += [Finding("UnreadableScope", subject, warning) for warning in served.scope.warnings]
+            found += self._without_node_name(served.service)
             scoped = served.scope.annotated or CLUSTER not in served.scope.tiers
             if scoped and (cut_off := list(self._cut_off(served))):
                 message = (
@@ -126,6 +128,16 @@ class Survey:
             yield Finding(
                 "NotLabelled", subject, f"no label says so on {some(unlabelled)}: is the hub running?"
             )
+
+    def _without_node_name(self, service: Service) -> Iterator[Finding]:
+        for owner in self._store.slices_of(service.key) if is_filtered(service) else ():
+            if addresses := [each.address for each in owner.endpoints if not each.node]:
+                message = (
+                    f"{some(addresses)} has no nodeName, and its Service is range-nodegroup. KubeEdge's"
+                    " cloudcore crashes when an edge node reads such a slice: set nodeName, or use"
+                    f" {names.SCOPE} in place of {names.KUBEEDGE_TOPOLOGY}"
+                )
+                yield Finding("NoNodeName", f"EndpointSlice {owner.namespace}/{owner.name}", message)
 
     def _overlapping_pools(self) -> Iterator[Finding]:
         pools: dict[str, Pool] = {}

@@ -14,6 +14,7 @@ from edgeproxy.sources.file_watch import Stamp, stamp_of
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 META_SERVER = "http://127.0.0.1:10550"
+YURT_HUB = "http://127.0.0.1:10261"
 
 
 class Credentials(Struct, frozen=True):
@@ -47,7 +48,8 @@ def access_for(config: SourceConfig) -> Access:
         servers = (f"https://{f'[{host}]' if ':' in host else host}:{port or 443}",)
         note = " (in-cluster; if only edgeproxy would serve that address, give --api-server)"
     token_file, ca_file = config.token_file, config.ca_file
-    if all(server.startswith("https:") for server in servers):  # Never the pod's token in clear text.
+    # The pod's token never leaves the node in clear text. Without it, YurtHub would sign as the node.
+    if all(server.startswith("https:") or server == YURT_HUB for server in servers):
         token_file = token_file or _if_present(SERVICE_ACCOUNT / "token")
         ca_file = ca_file or _if_present(SERVICE_ACCOUNT / "ca.crt")
     return FileAccess(servers, token_file, ca_file, note)

@@ -15,6 +15,7 @@ from edgeproxy.sources.api.errors import LinkError, StatusError
 from edgeproxy.sources.decode import UNREADABLE
 
 JSON = "application/json"
+PRODUCT = "edgeproxy"  # In User-Agent. YurtHub filters slices for some products, and we need them whole.
 REPLY_SECONDS = 30  # The longest silence outside a watch. MetaServer alone may wait 10 s on the cloud.
 
 _IDLE_SECONDS = 2  # Long enough for a list's next page, or its watch, to take the connection.
@@ -34,12 +35,16 @@ class Client:
 
     @asynccontextmanager
     async def request(
-        self, path: str, query: Mapping[str, str], accept: str = JSON, post: bytes = b""
+        self,
+        path: str,
+        query: Mapping[str, str],
+        accept: str = JSON,
+        post: bytes = b"",
+        product: str = PRODUCT,
     ) -> AsyncIterator[Connection]:
         """Gives the connection, from which to read a successful reply. Raises SourceError."""
         credentials = await self.access.credentials()
-        # YurtHub filters slices for some user agents, and edgeproxy needs them whole.
-        headers = {"User-Agent": f"edgeproxy/{__version__}", "Accept": accept, "Accept-Encoding": "gzip"}
+        headers = {"User-Agent": f"{product}/{__version__}", "Accept": accept, "Accept-Encoding": "gzip"}
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         target = f"{path}?{urlencode(query)}" if query else path

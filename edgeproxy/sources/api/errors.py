@@ -32,7 +32,7 @@ class StatusError(SourceError):
             code, ""
         )
         super().__init__(f"the API server answers {code}: {message[:300]}{advice}")
-        self.code = code
+        self.code, self.message = code, message
         self.reason = "ApiDenied" if code in (401, 403) else "ApiFailing"
         if retry_after.isascii() and retry_after.isdecimal():
             self.retry_after = min(float(retry_after), _MAX_RETRY_AFTER)

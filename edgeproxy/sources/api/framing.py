@@ -18,6 +18,7 @@ class ListMeta(Struct, rename="camel"):
     resource_version: str | None = None
     next_page: str | None = field(default=None, name="continue")
     self_link: str | None = None
+    remaining_item_count: int | None = None
 
 
 class _Page(Struct):

@@ -19,10 +19,6 @@ class Health:
         self._errors: dict[object, tuple[str, str]] = {}  # The reason and the message.
         self._faults: dict[object, dict[Key, ObjectRef]] = {}
 
-    @property
-    def any_watching(self) -> bool:
-        return bool(self._faults.keys() - self._behind)
-
     @contextmanager
     def tracking(self, who: object) -> Iterator[None]:
         self.behind(who)

@@ -7,12 +7,7 @@ stays silent.
 from edgeproxy.sources.api.client import Client
 from edgeproxy.sources.api.framing import ListMeta
 from edgeproxy.sources.api.listing import Query, read_page
-from edgeproxy.sources.decode import NAMESPACES
-
-
-def number_of(version: str | None) -> int:
-    """Versions are etcd revisions (KEP 5504). 0 stands for one that cannot be compared."""
-    return int(version) if version and version.isascii() and version.isdecimal() and len(version) < 30 else 0
+from edgeproxy.sources.decode import NAMESPACES, number_of
 
 
 async def sample(client: Client) -> ListMeta:

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.sources import limits
-from edgeproxy.sources.api.client import JSON, REPLY_SECONDS, Client
+from edgeproxy.sources.api.client import JSON, PRODUCT, REPLY_SECONDS, Client
 from edgeproxy.sources.api.errors import BadReplyError, StatusError
 from edgeproxy.sources.api.framing import ListMeta, ListSplitter
 from edgeproxy.sources.decode import Item, Resource
@@ -23,6 +23,7 @@ class Query(Struct, frozen=True):
     proves: tuple[str, str] | None = (
         None  # For a watch that sends no labels: the one that all its Nodes have.
     )
+    product: str = PRODUCT
 
     def selectors(self) -> dict[str, str]:
         both = {"labelSelector": self.labels, "fieldSelector": self.fields}
@@ -34,12 +35,28 @@ class Query(Struct, frozen=True):
         return ",".join(dict.fromkeys((encoding + partial, JSON)))
 
 
+def query_by_key(resource: Resource, key: Key) -> Query:
+    """A list of one object needs no further right, as a get would."""
+    fields = {"metadata.namespace": key[0], "metadata.name": key[1]}
+    return Query(
+        resource, fields=",".join(f"{name}={escaped(value)}" for name, value in fields.items() if value)
+    )
+
+
+def escaped(value: str) -> str:
+    """For a field selector."""
+    return value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
+
+
 async def read_page(
     client: Client, query: Query, paging: Mapping[str, str], take: Callable[[Raw], None]
 ) -> ListMeta:
     splitter, pacer = ListSplitter(), Pacer()
     async with client.request(
-        query.resource.path, {**query.selectors(), **paging}, query.accept(suffix="List")
+        query.resource.path,
+        {**query.selectors(), **paging},
+        query.accept(suffix="List"),
+        product=query.product,
     ) as reply:
         async for piece in reply.body(REPLY_SECONDS):
             for raw in splitter.feed(piece):
@@ -59,11 +76,11 @@ class Listing:
     seen is never reached after an etcd restore.
     """
 
-    def __init__(self, query: Query, slim: Callable[[Item], Item]) -> None:
+    def __init__(self, query: Query, slim: Callable[[Item], Item], page_items: int = 0) -> None:
         self.query = query
         self.items: dict[Key, Item] = {}
         self.pages: list[ListMeta] = []
-        self._slim = slim
+        self._slim, self._fixed_page_items = slim, page_items
         self._paged = True
 
     @property
@@ -88,7 +105,7 @@ class Listing:
 
     def _page_items(self) -> int:
         """Each page costs the server a walk over all that is left, so a long list gets larger ones."""
-        return max(PAGE_ITEMS, len(self.items) // 4)
+        return self._fixed_page_items or max(PAGE_ITEMS, len(self.items) // 4)
 
     def _take(self, raw: Raw) -> None:
         item = self.query.resource.decode(raw)

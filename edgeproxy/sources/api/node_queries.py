@@ -13,7 +13,7 @@ from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Namespace, Node, Record, Service
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import CLUSTER, GROUP, NODE, Reach, Tier, group_of
-from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.api.listing import Query, escaped
 from edgeproxy.sources.decode import NODES
 
 MAX_SELECTORS = 12  # Each is a connection. Past this, one watch on every Node's metadata replaces them.
@@ -35,13 +35,9 @@ def tiers_asked_by(record: Record | None, policy: Policy) -> frozenset[Tier]:
     return frozenset(scope.tiers) - _ALWAYS_KNOWN
 
 
-def query_by_name(node_name: str) -> Query:
-    return Query(NODES, fields=f"metadata.name={_escaped(node_name)}")
-
-
 def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool) -> list[Query]:
     """For the other Nodes. `everyone` asks for all, with addresses."""
-    others = f"metadata.name!={_escaped(own.name)}"
+    others = f"metadata.name!={escaped(own.name)}"
     if everyone:
         return [Query(NODES, fields=others)]
     group = group_of(own.labels, policy.group_labels)
@@ -89,7 +85,3 @@ def _members(groups: list[str], keys: tuple[str, ...]) -> list[str]:
 def _ungrouped(keys: tuple[str, ...]) -> list[str]:
     """A Node is in no group if it has none of the labels, or has them empty."""
     return [",".join(f"!{key}" for key in keys), *(f"{key}=" for key in keys)]
-
-
-def _escaped(value: str) -> str:
-    return value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")

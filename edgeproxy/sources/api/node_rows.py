@@ -14,10 +14,9 @@ from edgeproxy.cluster.records import Node, family_of
 from edgeproxy.sources.addresses import canonical_address
 from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.framing import Event
-from edgeproxy.sources.api.listing import Listing
-from edgeproxy.sources.api.node_queries import query_by_name
+from edgeproxy.sources.api.listing import Listing, query_by_key
 from edgeproxy.sources.api.reflector import Reflector
-from edgeproxy.sources.decode import UNREADABLE, Item, identity_of
+from edgeproxy.sources.decode import NODES, UNREADABLE, Item, identity_of
 
 
 class _Row(Struct):
@@ -42,8 +41,7 @@ class NodeRowReflector(Reflector):
         held = self.sink.held(key)
         if event.type == "DELETED" or (isinstance(held, Node) and _is_shown_by(held, cells)):
             return unchanged
-        # A list needs no further right, as a get would.
-        listing = Listing(query_by_name(key[1]), self.sink.slim)
+        listing = Listing(query_by_key(NODES, key), self.sink.slim)
         await listing.read(self.link.client)
         return structs.replace(listing.items.get(key, unchanged), version=unchanged.version)
 

@@ -6,7 +6,7 @@ names another group. Otherwise a tier would look empty for a moment, and traffic
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 
 from msgspec import structs
@@ -16,10 +16,10 @@ from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.tiers import Tier
 from edgeproxy.sources.api.health import Health
-from edgeproxy.sources.api.listing import Query
-from edgeproxy.sources.api.node_queries import as_rows, queries_for, query_by_name, tiers_asked_by
+from edgeproxy.sources.api.listing import Query, query_by_key
+from edgeproxy.sources.api.node_queries import as_rows, queries_for, tiers_asked_by
 from edgeproxy.sources.api.reflector import Reflector, Sink
-from edgeproxy.sources.decode import Item
+from edgeproxy.sources.decode import NODES, Item
 from edgeproxy.sources.pacing import Pacer
 
 
@@ -65,13 +65,19 @@ class _Selection:
 
 class NodeWatches:
     def __init__(
-        self, context: Context, health: Health, reflector: Callable[[Query, Sink], Reflector], rows: bool
+        self,
+        context: Context,
+        health: Health,
+        reflector: Callable[[Query, Sink], Reflector],
+        rows: bool,
+        before_storing: Callable[[Collection[Node]], Awaitable[None]] | None = None,
     ) -> None:
+        self._before_storing = before_storing
         self._store, self._problems, self._config = context.store, context.problems, context.config
         self._health, self._reflector, self._rows = health, reflector, rows
         self._own_key = ("", self._config.node_name)
         self._wakeup = Wakeup()
-        self._own_query = query_by_name(self._config.node_name)
+        self._own_query = query_by_key(NODES, self._own_key)
         self._own = _Selection(self._own_query, self._store.nodes, self._wakeup)
         self._watches: dict[Query, tuple[_Selection, asyncio.Task[None]]] = {}
         self._dirty: set[Key] = set(self._store.nodes)
@@ -155,7 +161,7 @@ class NodeWatches:
             return
         # A Node joins the store before this one moves, and leaves it after: no tier is ever falsely empty.
         dirty, self._dirty = self._dirty - {self._own_key}, set()
-        pacer, gone = Pacer(), set()
+        pacer, changed, gone = Pacer(), [], set()
         for query in self._watches.keys() - set(wanted):
             selection, task = self._watches.pop(query)
             dirty.update(selection.nodes)
@@ -165,12 +171,16 @@ class NodeWatches:
             if views := [each.nodes[key] for each in selections if key in each.nodes]:
                 # The first has the fullest labels, as rows come last. Any of them may have the addresses.
                 addresses = next((each.addresses for each in views if each.addresses), ())
-                self._store.put(structs.replace(views[0], addresses=addresses))
+                changed.append(structs.replace(views[0], addresses=addresses))
             else:
                 gone.add(key)
             await pacer.step()
-        if own:
-            self._store.put(own)
+        changed += [own] if own else []
+        if self._before_storing:
+            await self._before_storing(changed)
+        for node in changed:
+            self._store.put(node)
+            await pacer.step()
         for key in gone:
             self._store.delete(Node, key)
             await pacer.step()

@@ -1,10 +1,11 @@
 """List, then watch, for ever, against a plain API server. Edge platforms override single steps."""
 
 import asyncio
+import itertools
 import logging
 import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
 import msgspec
@@ -56,6 +57,27 @@ def backoff(failures: int, draw: Callable[[float, float], float] = random.unifor
     return draw(ceiling / 4, ceiling)
 
 
+async def retrying(health: Health, attempt: Callable[[], Awaitable[None]]) -> None:
+    """Until it succeeds. Meanwhile the state is not current, and the failure is shown."""
+    with health.tracking(attempt):
+        for failures in itertools.count():
+            try:
+                await attempt()
+                return
+            except SourceError as error:
+                health.failed(attempt, error)
+                await asyncio.sleep(error.retry_after + backoff(failures))
+
+
+def raise_if_error(event: Event) -> None:
+    if event.type == "ERROR":
+        try:
+            status = msgspec.json.decode(event.object, type=Status)
+        except UNREADABLE:
+            status = Status()
+        raise StatusError(status.code, status.message)
+
+
 class Reflector:
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
         self.link, self.sink = link, sink
@@ -91,20 +113,13 @@ class Reflector:
     async def list_objects(self) -> Listing:
         try:
             return await self.read_list(self.wanted)
-        except SourceError as error:
-            if self.wanted.resource is not SLICES or not self.is_unserved(error):
+        except StatusError as error:
+            if self.wanted.resource is not SLICES or error.code != 404:
                 raise
         return await self.read_list(structs.replace(self.wanted, resource=ENDPOINTS))
 
-    def is_unserved(self, error: SourceError) -> bool:
-        return isinstance(error, StatusError) and error.code == 404
-
-    def is_reading(self, query: Query) -> bool:
-        """Whether a list that was cut short will go on from its last page."""
-        return self._listing is not None and self._listing.query == query
-
     async def read_list(self, query: Query) -> Listing:
-        listing = self._listing if self.is_reading(query) else None
+        listing = self._listing if self._listing and self._listing.query == query else None
         listing, self._listing = listing or Listing(query, self.sink.slim), None
         try:
             await listing.read(self.link.client)
@@ -167,12 +182,7 @@ class Reflector:
         self.link.health.note_fault(self, self.query.resource, item, gone=deleted)
 
     async def _handle(self, event: Event) -> None:
-        if event.type == "ERROR":
-            try:
-                status = msgspec.json.decode(event.object, type=Status)
-            except UNREADABLE:
-                status = Status()
-            raise StatusError(status.code, status.message)
+        raise_if_error(event)
         if event.type in ("ADDED", "MODIFIED", "DELETED"):
             item = await self.item_of(event)
             await self.apply(event.type == "DELETED", item)

@@ -1,7 +1,7 @@
 """Where a reflector of Services, slices or Namespaces puts what it hears."""
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeAlias
 
 from msgspec import structs
@@ -15,6 +15,15 @@ from edgeproxy.sources.pacing import Pacer
 Gate: TypeAlias = Callable[[Iterable[Record]], AbstractAsyncContextManager[None]]
 
 
+def open_gate(_: Iterable[Record]) -> AbstractAsyncContextManager[None]:
+    return nullcontext()
+
+
+def object_key(key: Key) -> Key:
+    """Of the API object that a record came from. The records of a legacy Endpoints are named NAME/PART."""
+    return key[0], key[1].partition("/")[0]
+
+
 class StoreSink:
     def __init__(self, store: Store, kind: Kind, gate: Gate) -> None:
         self._store, self._kind, self._gate = store, kind, gate
@@ -22,6 +31,12 @@ class StoreSink:
 
     def held(self, key: Key) -> Record | None:
         return self._table.get(key)
+
+    def object_keys(self) -> set[Key]:
+        return set(map(object_key, self._table))
+
+    def records_of(self, key: Key) -> tuple[Record, ...]:
+        return tuple(self._table[each] for each in sorted(self._held_for(key)) if each in self._table)
 
     def slim(self, item: Item) -> Item:
         held = self.held(item.key)
@@ -32,7 +47,7 @@ class StoreSink:
         async with self._gate(record for item in items for record in item.records or ()):
             for item in items:
                 if item.records is None:
-                    gone.difference_update(self._held_for(item))
+                    gone.difference_update(self._held_for(item.key))
                 for record in item.records or ():
                     gone.discard(record.key)
                     self._store.put(record)
@@ -48,15 +63,15 @@ class StoreSink:
         async with self._gate(item.records):
             for record in item.records:
                 self._store.put(record)
-            for key in self._held_for(item) - {record.key for record in item.records}:
+            for key in self._held_for(item.key) - {record.key for record in item.records}:
                 self._store.delete(self._kind, key)
 
     def delete(self, item: Item) -> None:
-        for key in self._held_for(item):
+        for key in self._held_for(item.key):
             self._store.delete(self._kind, key, item.uid)
 
-    def _held_for(self, item: Item) -> set[Key]:
+    def _held_for(self, key: Key) -> set[Key]:
         """The keys of the records that one object became: several, for a legacy Endpoints."""
         if self._kind is not EndpointSlice:
-            return {item.key}
-        return {item.key, *(each.key for each in self._store.slices_of(item.key) if "/" in each.name)}
+            return {key}
+        return {key, *(each.key for each in self._store.slices_of(key) if "/" in each.name)}

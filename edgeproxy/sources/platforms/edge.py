@@ -1,14 +1,16 @@
 """What MetaServer and YurtHub share: they run on the node, and answer even when the cloud is gone."""
 
 import asyncio
+from collections.abc import Callable
 
 from msgspec import structs
 
 from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.errors import LinkError, SourceError, StatusError
-from edgeproxy.sources.api.history import number_of, sample
+from edgeproxy.sources.api.history import sample
 from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.reflector import WATCH_SECONDS, Link, Reflector, Sink
+from edgeproxy.sources.decode import number_of
 
 CLOUD_CHECK_SECONDS = 30  # cloudcore serves all nodes from one goroutine, so this must stay rare.
 
@@ -30,15 +32,27 @@ async def cloud_version(link: Link) -> int:
     raise LinkError("cannot reach the API server: the edge platform is offline, or does not relay requests")
 
 
-async def watch_cloud_link(link: Link) -> None:
-    """Their watches stay open and silent through an outage, so this ends them."""
-    while True:
-        await asyncio.sleep(CLOUD_CHECK_SECONDS)
-        try:
-            if link.health.any_watching:
-                await cloud_version(link)
-        except SourceError:
-            link.client.drop_all()
+class CloudLink:
+    """Their watches stay open and silent through an outage, so this looks for one, and ends them."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.on_checked: list[Callable[[bool], None]] = []  # Told whether the cloud is there.
+
+    async def version(self) -> int:
+        return await cloud_version(self.link)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(CLOUD_CHECK_SECONDS)
+            online = True
+            try:
+                await self.version()
+            except SourceError:
+                online = False
+                self.link.client.drop_all()
+            for callback in self.on_checked:
+                callback(online)
 
 
 class EdgeReflector(Reflector):

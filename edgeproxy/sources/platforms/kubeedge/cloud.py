@@ -1,0 +1,158 @@
+"""Requests that only count if the cloud answered them."""
+
+import time
+from collections.abc import Callable
+from urllib.parse import quote
+
+import msgspec
+
+from edgeproxy.cluster.records import Key
+from edgeproxy.sources import limits
+from edgeproxy.sources.api.client import read_some
+from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
+from edgeproxy.sources.api.framing import ListMeta
+from edgeproxy.sources.api.listing import Listing, Query, read_page
+from edgeproxy.sources.api.reflector import Link
+from edgeproxy.sources.decode import UNREADABLE, Item, Resource, number_of
+from edgeproxy.sources.platforms.edge import CloudLink
+
+RELAY_SECONDS = 10.0  # MetaServer waits this long for the cloud, and then answers from its rows.
+DENIED_RETRY_SECONDS = 30.0  # Only an administrator ends a denial, and each try crosses the uplink.
+
+_FIRST_PAGE_ITEMS, _LEAST_PAGE_ITEMS = 200, 3  # A page must cross the uplink within RELAY_SECONDS.
+_FRESH_SECONDS = 1  # Requests that start together share one look at the cloud's version.
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+class NotRelayedError(BadReplyError):
+    """The cloud is there, and yet a reply came from the stored rows."""
+
+
+class DeniedError(SourceError):
+    reason = "ApiDenied"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.retry_after = DENIED_RETRY_SECONDS
+
+
+class _ReviewStatus(msgspec.Struct):
+    allowed: bool
+
+
+class _Review(msgspec.Struct):
+    status: _ReviewStatus
+
+
+class Cloud(CloudLink):
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._page_items = _FIRST_PAGE_ITEMS
+        self._version, self._fresh_until = 0, 0.0
+
+    async def version(self) -> int:
+        try:
+            self._version = await super().version()
+        except StatusError as error:
+            if error.code != 401:
+                raise
+            raise DeniedError(
+                "MetaServer refuses the token (401). With requireAuthorization, cloudcore needs get on"
+                " serviceaccountaccesses.policy.kubeedge.io, serviceaccounts, roles, clusterroles and their"
+                " bindings, which the chart grants when apiServers is https"
+            ) from None
+        except LinkError:
+            await self.require("list", "/api/v1/namespaces")  # A denial looks like an outage.
+            raise
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        return self._version
+
+    async def read_list(self, query: Query, slim: Callable[[Item], Item]) -> Listing:
+        oldest, listing = await self._recent_version(), Listing(query, slim, self._page_items)
+        began, relayed = time.monotonic(), False
+        try:
+            await listing.read(self.link.client)
+            relayed = all(_is_relayed(page, oldest) for page in listing.pages)
+        finally:
+            self._fit_pages(relayed, len(listing.pages), time.monotonic() - began)
+        if not relayed:
+            raise await self._not_relayed(query.resource)
+        return listing
+
+    async def count(self, resource: Resource) -> int | None:
+        """How many objects the cluster has, for the price of one. None if the server does not say."""
+        first: list[object] = []
+        oldest = await self._recent_version()
+        page = await read_page(self.link.client, Query(resource), {"limit": "1"}, first.append)
+        if not _is_relayed(page, oldest):
+            raise await self._not_relayed(resource)
+        if not page.next_page:
+            return len(first)
+        return None if page.remaining_item_count is None else len(first) + page.remaining_item_count
+
+    async def get(self, resource: Resource, key: Key) -> Item | None:
+        """Nothing shows whether the reply is a stored row. It is one if `version` fails afterwards."""
+        prefix, _, plural = resource.path.rpartition("/")
+        namespace, name = (quote(part, safe="") for part in key)
+        began = time.monotonic()
+        try:
+            async with self.link.client.request(
+                f"{prefix}/namespaces/{namespace}/{plural}/{name}", {}
+            ) as reply:
+                item = resource.decode(await read_some(reply, limits.OBJECT_BYTES))
+        except StatusError as error:
+            if error.code != 404:
+                raise
+            item = None
+        if time.monotonic() - began >= RELAY_SECONDS:
+            raise LinkError("cannot reach the API server: the cloud does not answer MetaServer in time")
+        return item
+
+    async def require(self, verb: str, path: str) -> None:
+        """Raise DeniedError if the cloud says that cloudcore lacks the right.
+
+        MetaServer hides the denial of a read. It does pass back the result of a write, such as this review.
+        """
+        parts = path.split("/")
+        group, plural = parts[2] if parts[1] == "apis" else "", parts[-1]
+        review = {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": {"verb": verb, "group": group, "resource": plural}},
+        }
+        try:
+            async with self.link.client.request(_REVIEWS, {}, post=msgspec.json.encode(review)) as reply:
+                answer = msgspec.json.decode(await read_some(reply, limits.ERROR_BYTES), type=_Review)
+        except StatusError as error:
+            if error.code == 403 and "impersonate" in error.message:
+                raise DeniedError(
+                    f"{error.message[:300]}; set the chart's kubeedge.cloudHubAuthorization"
+                ) from None
+            return
+        except UNREADABLE:
+            return
+        if not answer.status.allowed:
+            raise DeniedError(
+                f"cloudcore lacks the right to {verb} {plural}{'.' * bool(group)}{group}. With"
+                " cloudHub.authorization it asks as this node: set the chart's kubeedge.cloudHubAuthorization"
+            )
+
+    def _fit_pages(self, relayed: bool, pages: int, seconds: float) -> None:
+        if not relayed and seconds >= RELAY_SECONDS:
+            self._page_items = max(self._page_items // 4, _LEAST_PAGE_ITEMS)
+        elif relayed and pages > 1 and seconds / pages < RELAY_SECONDS / 10:
+            self._page_items = min(self._page_items * 2, _FIRST_PAGE_ITEMS)
+
+    async def _recent_version(self) -> int:
+        return self._version if time.monotonic() < self._fresh_until else await self.version()
+
+    async def _not_relayed(self, resource: Resource) -> NotRelayedError:
+        """Raises the error of a likelier cause, if there is one: an outage or a denial."""
+        await self.version()
+        await self.require("list", resource.path)
+        return NotRelayedError(f"MetaServer does not relay the {resource.name} list; see cloudcore's log")
+
+
+def _is_relayed(page: ListMeta, cloud_version: int) -> bool:
+    stored = "/null/" in (page.self_link or "")  # A storage key, such as /core/v1/services/null/null.
+    return not stored and number_of(page.resource_version) >= max(cloud_version, 1)

@@ -1,0 +1,163 @@
+"""Follows the cluster through MetaServer, in rounds.
+
+A round opens a new watch on Namespaces, Services and slices, and then closes the old ones, so no event falls
+between them. The new watches replay the rows, which shows the pushes that the old ones kept quiet about.
+
+While a round finds rows that changed before the first round, cloudcore is still catching up, and the next
+comes soon. A round that finds none is quiet. Each kind is then checked against the cloud's count of it, which
+finds the deletions that MetaServer never reports, and the state is current. Quiet rounds grow minutes apart.
+
+Any failure closes the watches. The mirrors keep what they know, so starting again fetches only what changed.
+"""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import ExitStack, asynccontextmanager
+
+from edgeproxy.cluster.records import EndpointSlice, Namespace, Node, Record, Service
+from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.tasks import run_together
+from edgeproxy.sources.api.errors import SourceError
+from edgeproxy.sources.api.listing import Query, query_by_key
+from edgeproxy.sources.api.nodes import NodeWatches
+from edgeproxy.sources.api.reflector import Link, Reflector, Sink, backoff, retrying
+from edgeproxy.sources.api.store_sink import Gate, StoreSink, open_gate
+from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, NODES, SERVICES
+from edgeproxy.sources.platforms.kubeedge import filters
+from edgeproxy.sources.platforms.kubeedge.cloud import Cloud
+from edgeproxy.sources.platforms.kubeedge.mirror import Mirror
+from edgeproxy.sources.platforms.kubeedge.nodes import NodePoller, OwnNodeReflector
+from edgeproxy.sources.platforms.kubeedge.slices import SliceMirror
+
+REPLAY_SECONDS = 1.0  # A replay has no end marker. One that takes longer only costs another round.
+FIRST_PAUSE_SECONDS = 2.0
+LONGEST_PAUSE_SECONDS = (300, 600)
+
+_BUSY_GROWTH, _QUIET_GROWTH = 2, 8
+
+
+class MetaServerSource:
+    def __init__(self, context: Context, link: Link) -> None:
+        self._store, self._health = context.store, link.health
+        self._cloud = Cloud(link)
+        self._nodes = NodeWatches(
+            context, link.health, self._node_reflector, False, self._before_nodes_change
+        )
+        self._slices = SliceMirror(self._cloud, self._store, StoreSink(self._store, EndpointSlice, open_gate))
+        self._failures = 0
+
+    async def run(self) -> None:
+        mirrors = self._mirrors(self._nodes.gate, self._service_gate)
+        await run_together(
+            {
+                "watch Node": self._nodes.run(),
+                "watch the rows": self._follow(mirrors),
+                "watch the cloud link": self._cloud.run(),
+            }
+        )
+
+    async def read_once(self) -> None:
+        await self._slices.choose_resource()
+        for mirror in self._mirrors(open_gate, open_gate):
+            await mirror.relist()
+        await OwnNodeReflector(self._cloud, Query(NODES), StoreSink(self._store, Node, open_gate)).relist()
+
+    def _mirrors(self, namespace_gate: Gate, service_gate: Gate) -> list[Mirror]:
+        return [
+            Mirror(self._cloud, NAMESPACES, StoreSink(self._store, Namespace, namespace_gate)),
+            Mirror(self._cloud, SERVICES, StoreSink(self._store, Service, service_gate)),
+            self._slices,
+        ]
+
+    async def _follow(self, mirrors: list[Mirror]) -> None:
+        synced = asyncio.Event()
+        self._store.on_synced.append(synced.set)
+        with ExitStack() as stack:
+            stack.enter_context(self._health.tracking(self))
+            for mirror in mirrors:
+                stack.callback(self._health.note_faults, mirror, mirror.resource, ())
+            while True:
+                try:
+                    listed = not self._store.synced
+                    version = await self._cloud.version()
+                    self._health.heard()
+                    for mirror in mirrors:
+                        await mirror.prepare(version)
+                    if not self._store.synced:  # The first watches flood cloudcore, so all lists go first.
+                        await synced.wait()
+                    for mirror in mirrors:
+                        await self._cloud.require("watch", mirror.resource.path)
+                    async with asyncio.TaskGroup() as watches:
+                        await self._rounds(mirrors, watches, version, listed and not self._failures)
+                except* SourceError as errors:
+                    error = errors.exceptions[0]
+                    assert isinstance(error, SourceError)
+                    self._health.failed(self, error)
+                    self._failures += 1
+                    await asyncio.sleep(error.retry_after + backoff(self._failures - 1))
+
+    async def _rounds(
+        self, mirrors: list[Mirror], watches: asyncio.TaskGroup, version: int, listed: bool
+    ) -> None:
+        """`version` is the cluster's, from before the first round. `listed`: lists have just been read."""
+        open_watches = await self._open(mirrors, watches, [])
+        if listed:
+            self._health.watching(self)
+        _is_catching_up(mirrors, version)  # In the first replay, every row is new to the mirrors.
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            if self._slices.resource is ENDPOINTS and await self._slices.choose_resource():
+                await self._slices.relist()
+            open_watches = await self._open(mirrors, watches, open_watches)
+            catching_up = _is_catching_up(mirrors, version)
+            if not catching_up:
+                for mirror in mirrors:
+                    await mirror.check()
+                self._failures = 0
+                self._health.watching(self)
+            growth = _BUSY_GROWTH if catching_up else _QUIET_GROWTH
+            pause = min(pause * growth, random.uniform(*LONGEST_PAUSE_SECONDS))
+
+    async def _open(
+        self, mirrors: list[Mirror], watches: asyncio.TaskGroup, old: list[asyncio.Task[None]]
+    ) -> list[asyncio.Task[None]]:
+        new = []
+        for mirror in mirrors:
+            opened = asyncio.Event()
+            new.append(watches.create_task(mirror.watch(opened), name=f"watch {mirror.resource.name}"))
+            await opened.wait()
+        await asyncio.sleep(REPLAY_SECONDS)  # MetaServer loses what is pushed during a watch's replay.
+        for task in old:
+            task.cancel()
+        return new
+
+    def _node_reflector(self, query: Query, sink: Sink) -> Reflector:
+        if query == query_by_key(NODES, ("", self._store.node_name)):
+            return OwnNodeReflector(self._cloud, query, sink)
+        return NodePoller(self._cloud, query, sink, self._store)
+
+    async def _before_nodes_change(self, nodes: Collection[Node]) -> None:
+        """The endpoints of a new group, or of a new member, must be held before they are wanted."""
+        if self._store.synced and filters.joins_our_group(self._store, nodes):
+            filtered = [key for key, service in self._store.services.items() if filters.is_filtered(service)]
+            await retrying(self._health, lambda: self._slices.refetch(filtered))
+
+    @asynccontextmanager
+    async def _service_gate(self, records: Iterable[Record]) -> AsyncIterator[None]:
+        """Likewise for a Service that is no longer filtered."""
+        services, held = list(records), self._store.services
+        freed = [
+            s.key for s in services if filters.is_filtered(held.get(s.key)) and not filters.is_filtered(s)
+        ]
+        if freed:
+            await self._slices.refetch(freed)
+        async with self._nodes.gate(services):
+            yield
+
+
+def _is_catching_up(mirrors: list[Mirror], version: int) -> bool:
+    """Whether a row no newer than `version` has arrived since the last call."""
+    arrivals = [mirror.take_oldest_arrival() for mirror in mirrors]
+    return any(0 < oldest <= version for oldest in arrivals)
