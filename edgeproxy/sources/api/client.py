@@ -30,7 +30,7 @@ class Client:
     def __init__(self, access: Access) -> None:
         self.access = access
         self._preferred = ""  # The server to try first.
-        self._busy: set[Connection] = set()
+        self._busy: dict[Connection, bool] = {}  # Whether it carries a watch.
         self._idle: dict[Connection, asyncio.TimerHandle] = {}
 
     @asynccontextmanager
@@ -49,7 +49,7 @@ class Client:
             headers["Authorization"] = credentials.authorization
         target = f"{path}?{urlencode(query)}" if query else path
         connection = self._take_idle() or await self._connect(credentials)
-        self._busy.add(connection)
+        self._busy[connection] = "watch" in query
         try:
             code = await connection.request("POST" if post else "GET", target, headers, post, REPLY_SECONDS)
             if not 200 <= code < 300:
@@ -70,13 +70,14 @@ class Client:
                 self._pass_over(connection.server, credentials)
             raise
         finally:
-            self._busy.remove(connection)
+            del self._busy[connection]
             self._release(connection)
 
-    def drop_all(self) -> None:
-        """Make every request in progress fail."""
-        for connection in self._busy:
-            connection.close()
+    def drop_watches(self) -> None:
+        """Make every watch in progress fail."""
+        for connection, is_watch in self._busy.items():
+            if is_watch:
+                connection.close()
 
     def close(self) -> None:
         for connection in list(self._idle):

@@ -50,7 +50,7 @@ class CloudLink:
                 await self.version()
             except SourceError:
                 online = False
-                self.link.client.drop_all()
+                self.link.client.drop_watches()
             for callback in self.on_checked:
                 callback(online)
 

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 import threading
 from collections import Counter
@@ -20,6 +21,7 @@ class Request(BaseHTTPRequestHandler):
     def do_GET(self):
         relay, url = self.server.relay, urlsplit(self.path)
         self.query = dict(parse_qsl(url.query))
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.collection = url.path
         self.plural = url.path.rpartition("/")[2]
         self.is_watch = "watch" in self.query
@@ -35,6 +37,8 @@ class Request(BaseHTTPRequestHandler):
             self.hang_up()
         finally:
             relay.open.discard(self)
+
+    do_POST = do_GET  # noqa: N815
 
     def log_message(self, *_):
         pass
@@ -57,14 +61,20 @@ class Request(BaseHTTPRequestHandler):
         self.send(content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode())
         self.send(b"")
 
-    def fail(self, status, headers=()):
-        self.reply({"kind": "Status", "code": status, "message": "as the test asks"}, status, headers)
+    def fail(self, status, headers=(), message="as the test asks"):
+        self.reply({"kind": "Status", "code": status, "message": message}, status, headers)
+
+    def wait_for_hang_up(self, seconds):
+        """A watching client sends nothing more, so its socket is readable only once it has closed."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        poller.poll(seconds * 1000)
 
     def forward(self, cut_after=None):
         relay = self.server.relay
         with closing(relay.api.connect()) as upstream:
             self.upstream = upstream.sock
-            upstream.request("GET", self.path, headers=dict(self.headers))
+            upstream.request(self.command, self.path, self.body or None, dict(self.headers))
             reply = upstream.getresponse()
             kept = ("audit-id", "content-encoding", "content-type", "retry-after")
             self.start(reply.status, {k: v for k, v in reply.getheaders() if k.lower() in kept})

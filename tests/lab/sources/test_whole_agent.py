@@ -1,8 +1,6 @@
 """The agent itself, with real packets and queries, while its source is out of reach."""
 
 import json
-import signal
-import socket
 
 import dns.message
 import dns.query
@@ -13,7 +11,6 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.traffic import ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from edgeproxy.sources.cache.file import CacheFile, Header
-from tests.lab.sources.stand_ins import MetaServer
 
 WEB, DB = "10.96.0.20", "10.96.0.21"
 
@@ -101,28 +98,3 @@ def test_a_silent_cut_is_noticed_and_an_offline_reboot_with_swapped_pods_is_surv
         wait_equal(lambda pod=pod: lookup(pod, "doomed"), "NXDOMAIN", 30)
     api.apply(objects.service("later", "10.96.0.23"))
     wait_equal(lambda: lookup(watcher, "later"), {"10.96.0.23"})
-
-
-def test_empty_variables_mean_metaserver_and_a_restart_serves_before_it_connects(lab, api, start_relay):
-    """kubeedge/kubeedge#5432, superedge/superedge#456"""
-    node = lab.site("shop").node("a1")
-    client, web = node.pod("client"), node.pod("web")
-    api.apply(objects.node(node, "shop"), objects.service("web", WEB), objects.endpoint_slice("web", [web]))
-    meta = start_relay(MetaServer, api, node, port=10550)
-    empty = {"KUBERNETES_SERVICE_HOST": "", "KUBERNETES_SERVICE_PORT": ""}
-    node.start_agent(env=empty)
-    wait_answer(client, WEB, "web")
-    wait_cached(node, "web-v4")
-    assert {plural for plural, _ in meta.requests} == {"namespaces", "nodes", "services", "endpointslices"}
-
-    meta.close()
-    node.reboot()
-    client, web = node.pod("client", 2), node.pod("web", 3)
-    with node.entered(), socket.create_server(("127.0.0.1", 10550)) as silent:
-        agent = node.start_agent(env=empty)
-        silent.settimeout(30)
-        with silent.accept()[0]:
-            agent.popen.send_signal(signal.SIGSTOP)
-            assert ask(client, WEB, 80, timeout=5).server == "web"  # So the rules were there already.
-            agent.popen.send_signal(signal.SIGCONT)
-            wait_equal(lambda: lookup(client, "web"), {WEB})

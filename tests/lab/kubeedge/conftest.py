@@ -1,0 +1,92 @@
+"""These tests run against a stand-in, or against the real programs if $KUBEEDGE names their folder."""
+
+import os
+from functools import partial
+
+import pytest
+
+from edgeproxy.lab import objects
+from edgeproxy.runtime.config import SourceConfig
+from edgeproxy.sources.api import reflector
+from edgeproxy.sources.platforms import edge
+from edgeproxy.sources.platforms.kubeedge import cloud, mirror, nodes, source
+from tests.lab.kubeedge.asking import start_slice_filter
+from tests.lab.kubeedge.cloud import KubeEdgeCloud
+from tests.lab.kubeedge.real import RealKubeEdge
+from tests.lab.kubeedge.stand_in import StandIn
+from tests.lab.sources.running import RunningFeed
+
+
+@pytest.fixture(scope="session")
+def kubeedge_cloud():
+    made = KubeEdgeCloud()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def api(kubeedge_cloud):
+    kubeedge_cloud.reset()
+    return kubeedge_cloud
+
+
+@pytest.fixture
+def node(api, lab):
+    made = lab.site("shop").node("here")
+    api.apply(objects.node(made, "shop", {"node-role.kubernetes.io/edge": ""}))
+    return made
+
+
+@pytest.fixture
+def start_kubeedge(api, node):
+    binaries, started = os.environ.get("KUBEEDGE"), []
+
+    def start(**modes):
+        started.append((partial(RealKubeEdge, binaries) if binaries else StandIn)(api, node, **modes))
+        if not modes:
+            start_slice_filter(started[-1])
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+@pytest.fixture
+def kubeedge(api, start_kubeedge):
+    """With the roles of our chart."""
+    api.install_chart()
+    return start_kubeedge()
+
+
+@pytest.fixture
+def start_feed(node, tmp_path):
+    """Feeds of one test share a cache."""
+    feeds = []
+
+    def start(kubeedge, **more):
+        config = SourceConfig(api_servers=(kubeedge.url,), ca_file=kubeedge.api.ca_file, **more)
+        feeds.append(RunningFeed(node, config, tmp_path / "state", leader=True))
+        return feeds[-1]
+
+    yield start
+    for feed in feeds:
+        feed.stop()
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """For feeds in this process. Whole agents keep the real figures."""
+    for module, name, value in (
+        (reflector, "MAX_BACKOFF_SECONDS", 0.5),
+        (edge, "CLOUD_CHECK_SECONDS", 1),
+        (cloud, "DENIED_RETRY_SECONDS", 0.5),
+        (mirror, "RECOUNT_SECONDS", 0.3),
+        (nodes, "POLL_SECONDS", 0.5),
+        (nodes, "POLL_SECONDS_PER_NODE", 0),
+        (nodes, "LEAST_POLL_SECONDS", 0.2),
+        (source, "REPLAY_SECONDS", 0.3),
+        (source, "FIRST_PAUSE_SECONDS", 0.3),
+        (source, "LONGEST_PAUSE_SECONDS", (2, 3)),
+    ):
+        monkeypatch.setattr(module, name, value)
