@@ -18,7 +18,7 @@ def _conditions():
     return [{"type": each, "status": str(each == "Ready"), "lastHeartbeatTime": now} for each in _CONDITIONS]
 
 
-def _status():
+def node_status():
     images = [
         {"names": [f"example.com/app-{each}@sha256:{each:064x}"], "sizeBytes": 10**8} for each in range(20)
     ]
@@ -31,9 +31,9 @@ def measure(bench):
     bench.group_holders(2)
     near = [*(node.name for node in bench.nodes.values()), *workload.HOLDERS]
     for name in near:
-        bench.api.request("PATCH", f"/api/v1/nodes/{name}/status", _status())
+        bench.api.request("PATCH", f"/api/v1/nodes/{name}/status", node_status())
     far = [
-        objects.node(f"far-{number}", f"site-{number // 4}") | _status()
+        objects.node(f"far-{number}", f"site-{number // 4}") | node_status()
         for number in range(count - len(near))
     ]
     workload.create(bench.api, far)

@@ -1,0 +1,132 @@
+"""What the agent costs a node through real KubeEdge, beside an earlier commit of itself."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from edgeproxy.lab import objects, sandbox
+from edgeproxy.lab.network import Lab
+from edgeproxy.lab.waiting import wait_for
+from edgeproxy.sources.platforms.kubeedge.mirror import RELIST_SECONDS
+from perf import uplink, workload
+from tests.lab.kubeedge import asking
+from tests.lab.kubeedge.cloud import KubeEdgeCloud
+from tests.lab.kubeedge.real import RealKubeEdge
+
+ROOT = Path(__file__).parent.parent
+SERVICES = 300
+REPORT_SECONDS = 300  # How often a kubelet reports an unchanged Node.
+SETTLE_SECONDS = 180  # The agent's rounds have reached their full length by then.
+DAY = 86400
+
+
+class Side:
+    def __init__(self, kubeedge, source):
+        self.kubeedge, self.node, self.source = kubeedge, kubeedge.node, source
+        self.figures = {}
+
+    def start(self):
+        self._began, self._bytes = time.monotonic(), self.kubeedge.uplink_bytes
+        self._asked = len(self.kubeedge.requests)
+        variables = {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1", "KUBERNETES_SERVICE_HOST": ""}
+        self.agent = self.node.start_agent(env=variables)
+
+    def note(self, what):
+        gets = sum(verb == "get" for verb, _, _ in self.kubeedge.requests[self._asked :])
+        kilobytes = (self.kubeedge.uplink_bytes - self._bytes) / 1000
+        self.figures[what] = f"{time.monotonic() - self._began:.1f} s, {gets} GETs, {kilobytes:,.0f} KB"
+
+    def is_current(self):
+        metrics = self.node.attempt("curl", "-s", "--noproxy", "*", "http://127.0.0.1:10249/metrics").stdout
+        return "\nedgeproxy_source_connected 1" in metrics
+
+
+def fill(api, with_endpoints):
+    slices = [workload.endpoint_slice(number, count=2) for number in range(SERVICES)]
+    legacy = map(asking.legacy_of, slices) if with_endpoints else ()
+    workload.create(api, [*map(workload.service, range(SERVICES)), *slices, *legacy])
+    return slices
+
+
+def measure_starts(side, slices):
+    side.start()
+    wait_for(lambda: f"ready: {SERVICES + 1} Services" in side.agent.output(), "the agent", 120)
+    side.note("First start, until ready")
+    asking.wait_pushed(side.kubeedge, *slices, *map(workload.service, range(SERVICES)))
+    side.note("First start, until cloudcore has pushed everything")
+    time.sleep(30)  # The rounds that take in those pushes.
+    side.agent.stop()
+    side.start()
+    wait_for(side.is_current, "the restart", 120, every=0.2)
+    side.note("A restart, until current")
+
+
+def measure_day(api, sides, names, seconds):
+    time.sleep(SETTLE_SECONDS)
+    before = [side.kubeedge.uplink_bytes for side in sides]
+    for name in names * (seconds // REPORT_SECONDS):
+        api.request("PATCH", f"/api/v1/nodes/{name}/status", uplink.node_status())
+        time.sleep(REPORT_SECONDS / len(names))
+    daily = [
+        (side.kubeedge.uplink_bytes - was) * DAY / seconds for side, was in zip(sides, before, strict=True)
+    ]
+    # Today's agent lists too rarely for that to fall into the time measured, so its lists are added.
+    today, was = sides[0].kubeedge, sides[0].kubeedge.uplink_bytes
+    for path in ("/api/v1/namespaces", asking.SERVICES, asking.SLICES):
+        asking.get(today, path)
+    daily[0] += (today.uplink_bytes - was) * DAY / (sum(RELIST_SECONDS) / 2)
+    for side, total in zip(sides, daily, strict=True):
+        side.figures["A quiet day"] = f"{total / 1e6:.0f} MB"
+
+
+def measure(options, api, lab):
+    archive = subprocess.run(["git", "archive", options.commit, "edgeproxy"], capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", lab.folder], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", lab.folder / "edgeproxy"], check=True)
+    site = lab.site("shop")
+    nodes = [site.node("today"), site.node("earlier")]
+    names = [*(node.name for node in nodes), *workload.HOLDERS[:2]]
+    for each in (*nodes, *workload.HOLDERS[:2]):
+        api.apply(objects.node(each, "shop", {"node-role.kubernetes.io/edge": ""}))
+    for name in names:
+        api.request("PATCH", f"/api/v1/nodes/{name}/status", uplink.node_status())
+    api.install_chart()
+    slices = fill(api, not options.no_endpoints)
+    first = RealKubeEdge(options.binaries, api, nodes[0], heartbeat=15)
+    second = RealKubeEdge(options.binaries, api, nodes[1], heartbeat=15, beside=first)
+    asking.start_slice_filter(first)
+    sides = [Side(first, ROOT), Side(second, lab.folder)]
+    for side in sides:
+        measure_starts(side, slices)
+    if options.minutes:
+        measure_day(api, sides, names, options.minutes * 60)
+    print(f"| | edgeproxy | {options.commit} |\n|---|---|---|")
+    for what in sides[0].figures:
+        print(f"| {what} | {' | '.join(side.figures[what] for side in sides)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="the folder with cloudcore and edgecore")
+    parser.add_argument("--commit", default="d1f085c", help="the earlier commit")
+    parser.add_argument(
+        "--minutes", type=int, choices=range(0, 51, 5), default=30, help="of quiet to measure"
+    )
+    parser.add_argument("--no-endpoints", action="store_true", help="slices alone, as if written by hand")
+    options = parser.parse_args()
+    if not sandbox.inside():
+        os.chdir(ROOT)
+        sandbox.reenter([sys.executable, "-m", "perf.kubeedge", *sys.argv[1:]])
+    api = KubeEdgeCloud()
+    try:
+        with Lab(api.netns) as lab:
+            measure(options, api, lab)
+    finally:
+        api.close()
+
+
+if __name__ == "__main__":
+    main()
