@@ -19,7 +19,7 @@ VM_PACKAGES := cpio kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
-.PHONY: image test-lowest test-vm test-vm-x86 vm-setup
+.PHONY: image test-lowest test-vm test-vm-x86 vm-setup test-kubeedge perf-kubeedge kubeedge-setup
 
 demo: .venv/agent
 	@.ci/install-packages $(DEMO_PACKAGES)
@@ -44,6 +44,17 @@ test-cluster: test-setup
 	$(BIN)/pytest -q tests/cluster $(ARGS)
 
 test-image: test-cluster
+
+# KUBEEDGE is a folder with KubeEdge's own cloudcore and edgecore.
+test-kubeedge: kubeedge-setup
+	KUBEEDGE="$(abspath $(KUBEEDGE))" $(BIN)/pytest -q tests/lab/kubeedge $(ARGS)
+
+perf-kubeedge: kubeedge-setup
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m perf.kubeedge "$(abspath $(KUBEEDGE))" $(ARGS)
+
+kubeedge-setup: test-setup
+	@test -x "$(KUBEEDGE)/cloudcore" -a -x "$(KUBEEDGE)/edgecore" || \
+		{ echo "Set KUBEEDGE to a folder that holds the programs cloudcore and edgecore."; exit 1; }
 
 image:
 	@.ci/install-packages $(CROSS_PACKAGES)
