@@ -16,7 +16,7 @@ def tune(mount: Path | None) -> None:
     stop the node from taking its routes from router advertisements.
     """
     unset = []
-    for key, wanted in unmet(forwarding=mount is not None).items():
+    for key, wanted in unmet(mount).items():
         try:
             _path(mount or _NET, key).write_text(str(wanted))
         except OSError:
@@ -27,14 +27,14 @@ def tune(mount: Path | None) -> None:
         )
 
 
-def unmet(forwarding: bool = False) -> dict[str, int]:
+def unmet(mount: Path | None = None) -> dict[str, int]:
     """The settings that are not as wanted, or cannot be read, with their wanted values."""
     capacity = min(max(32768 * (os.cpu_count() or 1), 131072), 1048576)
     at_least = {
         "net.netfilter.nf_conntrack_max": capacity,
         "net.netfilter.nf_conntrack_buckets": capacity // 4,
     }
-    if forwarding:
+    if mount:
         at_least["net.ipv4.ip_forward"] = 1
     exactly = {
         "net.netfilter.nf_conntrack_tcp_timeout_established": 86400,
@@ -45,7 +45,7 @@ def unmet(forwarding: bool = False) -> dict[str, int]:
 
     def is_met(key: str, wanted: int) -> bool:
         try:
-            current = int(_path(_NET, key).read_text())
+            current = int(_path(mount or _NET, key).read_text())
         except OSError:
             return False
         return current == wanted or (current > wanted and key in at_least)
