@@ -26,6 +26,8 @@ proxy:
   podNetwork: routed # routed or unrouted
   clusterCIDRs: [] # By default each Node's podCIDRs.
   gatewayCIDRs: [] # Gateway addresses must lie in these.
+  gatewayLink: "" # The link for gateway addresses, where the subnet does not settle it.
+  localhostNodePorts: false # Also serve NodePorts on 127.0.0.1, as for a registry that the runtime pulls from.
 
 dns:
   enabled: true

@@ -101,6 +101,12 @@ proxy = together(
     flag(
         "--gateway-cidr", "Gateway addresses must lie in here. Repeatable.", type=values.CIDRS, multiple=True
     ),
+    flag(
+        "--gateway-link",
+        "The link for gateway addresses, where the subnet does not settle it.",
+        type=values.LINK,
+    ),
+    flag("--localhost-node-ports", "Also serve NodePorts on 127.0.0.1, to this node only.", is_flag=True),
 )
 
 dns = together(
@@ -187,6 +193,7 @@ def to_config(given: Mapping[str, Any]) -> Config:
             enabled=not given.get("no_proxy"),
             cluster_cidrs=given.get("cluster_cidr") or (),
             gateway_cidrs=sum(given.get("gateway_cidr", ()), ()),
+            **same_names("gateway_link", "localhost_node_ports"),
             **same_names("backend", "manage", "edgemesh_filter", "pod_network"),
         ),
         **same_names("state_dir", "cni_results", "health_address", "metrics_address", "probe_dir"),

@@ -7,7 +7,19 @@ from msgspec import Struct, structs
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Family, Key, Service, ServicePort, family_of
-from edgeproxy.dataplane.model import ANY_LOCAL, Action, Balance, Door, Frontend, Masquerade, Target, Verdict
+from edgeproxy.dataplane.model import (
+    ANY_LOCAL,
+    LOCALHOST,
+    LOCALHOST_CLIENT,
+    LOCALHOST_SERVER,
+    Action,
+    Balance,
+    Door,
+    Frontend,
+    Masquerade,
+    Target,
+    Verdict,
+)
 from edgeproxy.dataplane.targets import PortEndpoints, Vantage
 from edgeproxy.runtime.context import Context
 from edgeproxy.scope.choice import ScopedService
@@ -25,6 +37,7 @@ class Setting(Struct, frozen=True):
     pod_cidrs: tuple[str, ...] = ()
     dns_addresses: tuple[str, ...] = ()
     node_local_only: bool = False
+    localhost_node_ports: bool = False
     only_scoped: bool = False
     only_edgemesh_labelled: bool = False
     gateways: Mapping[Key, tuple[str, ...]] = {}
@@ -45,6 +58,7 @@ def setting_of(context: Context) -> Setting:
         if dns.enabled
         else (),
         node_local_only=config.policy.node_local_only,
+        localhost_node_ports=config.proxy.localhost_node_ports,
         only_scoped=config.proxy.manage == "scoped",
         only_edgemesh_labelled=config.proxy.edgemesh_filter == "only-labelled",
     )
@@ -101,6 +115,8 @@ def _port_frontends(
     cluster = endpoints.cluster()
     serving = endpoints.serving() if protocol == "udp" else ()
 
+    gateways = setting.gateways.get(service.key, ())
+
     def balance(targets: tuple[Target, ...], masquerade: Masquerade) -> Action:
         if targets:
             return Balance(targets, masquerade, service.affinity_seconds)
@@ -120,6 +136,7 @@ def _port_frontends(
             action,
             outside,
             is_cluster_ip=address == cluster_ip,
+            is_gateway=address in gateways,
             lingering=lingering,
             created=service.created,
         )
@@ -130,7 +147,6 @@ def _port_frontends(
         cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else Masquerade.NEVER)
     )
 
-    gateways = setting.gateways.get(service.key, ())
     if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
         return
     if not listens_in_pool(service, setting.node_pool):
@@ -143,6 +159,18 @@ def _port_frontends(
         outside = balance(endpoints.local(), Masquerade.NEVER)
     if port.node_port:
         yield frontend(ANY_LOCAL, port.node_port, inside, outside)
+        # kube-proxy, if it runs too, would serve the port there to any source.
+        ours = _of_family(gateways, family)
+        if all((each.port, each.protocol) != (port.node_port, port.protocol) for each in service.ports):
+            for address in ours:  # As the youngest claim, it yields to a Service that has that port there.
+                yield structs.replace(frontend(address, port.node_port, Verdict.REFUSE), created="9999")
+    if port.node_port and setting.localhost_node_ports and family == 4:
+        onward = Balance((Target(LOCALHOST_SERVER, port.node_port),), Masquerade.NEVER)
+        for address, source, action in (
+            (LOCALHOST, "127.0.0.0/8", onward if cluster else Verdict.REFUSE),
+            (LOCALHOST_SERVER, f"{LOCALHOST_CLIENT}/32", balance(cluster, Masquerade.ALWAYS)),
+        ):
+            yield structs.replace(frontend(address, port.node_port, action), allowed_sources=(source,))
 
     # Such an address is often the node's own way to the cloud, which must not depend on our state.
     strands = setting.in_group and not scoped.has_group_endpoint

@@ -29,6 +29,8 @@
 {{- $args = append $args (print "--pod-network=" .podNetwork) }}
 {{- with .clusterCIDRs }}{{ $args = append $args (print "--cluster-cidr=" (join "," .)) }}{{ end }}
 {{- range .gatewayCIDRs }}{{ $args = append $args (print "--gateway-cidr=" .) }}{{ end }}
+{{- with .gatewayLink }}{{ $args = append $args (print "--gateway-link=" .) }}{{ end }}
+{{- if .localhostNodePorts }}{{ $args = append $args "--localhost-node-ports" }}{{ end }}
 {{- end }}
 
 {{- with .dns }}

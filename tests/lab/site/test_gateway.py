@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from edgeproxy.lab import objects
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import Flow, ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
@@ -206,3 +207,23 @@ def test_a_lone_node_holds_the_address_with_no_election_until_cleanup(lab):
     assert "valid_lft forever" in node.run("ip", "-o", "address", "show", "to", "192.168.1.100")
     assert "gateway address 192.168.1.100" in node.run("edgeproxy", "cleanup", "--state-dir", node.state_dir)
     assert not holders([node], "192.168.1.100")
+
+
+def test_no_node_port_is_served_on_a_gateway_address(park):
+    """There it would pass the source ranges by."""
+    addresses, pod = (park.address, "fd00:1::102"), park.pods[0]
+    ranges = {"loadBalancerSourceRanges": ["10.9.0.0/16", "fd09::/64"]}
+    text = ",".join(f"park={address}" for address in addresses)
+    gateway(park, text, pod, ports=objects.ports(80, nodePort=30080), **ranges)
+    local = {"type": "NodePort", "externalTrafficPolicy": "Local", "ports": objects.ports(80, nodePort=30081)}
+    park.made.append(park.service(*park.pods, **local).manifest)
+    for node, its_pod in zip(park.nodes, park.pods, strict=True):  # Each has another back end.
+        park.label(node, gateway="true")
+        for address, own in zip(addresses, (node.ip4, node.ip6), strict=True):
+            wait_equal(lambda: holders(park.nodes, address), [node])  # noqa: B023
+            reaches(park.till, own, pod, port=30080)
+            reaches(park.till, own, its_pod, port=30081)
+            assert ask(park.till, address, 80, timeout=0.2).server == "silent"
+            for client, port in itertools.product((park.till, its_pod), (30080, 30081)):
+                assert ask(client, address, port, timeout=0.2).server in ("refused", "silent")
+        park.label(node)
