@@ -1,11 +1,13 @@
 """What is wrong now. Parts report here instead of logging, so that a lasting fault is logged once."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-MAX_PROBLEMS = 1000  # Past this, further ones are not kept.
+MAX_PROBLEMS = 1000  # Past this, a reason keeps no more than its reserve.
+RESERVED_PER_REASON = 20  # So that a flood of users' mistakes never hides a fault of another kind.
 
 log = logging.getLogger("edgeproxy")
 
@@ -32,6 +34,7 @@ class Problems:
         self.on_new: list[Callable[[Problem], None]] = []
         self._overflowed = False
         self._current: dict[tuple[str, str], Problem] = {}
+        self._counts: Counter[str] = Counter()  # By reason.
 
     def __iter__(self) -> Iterator[Problem]:
         return iter(list(self._current.values()))
@@ -45,18 +48,21 @@ class Problems:
         key = (reason, problem.subject)
         if self._current.get(key) == problem:
             return
-        if key not in self._current and len(self._current) >= MAX_PROBLEMS:
+        is_new = key not in self._current
+        if is_new and len(self._current) >= MAX_PROBLEMS and self._counts[reason] >= RESERVED_PER_REASON:
             if not self._overflowed:
-                log.warning("there are more than %d problems; further ones are not shown", MAX_PROBLEMS)
+                log.warning("there are more than %d problems; some are not shown", MAX_PROBLEMS)
             self._overflowed = True
             return
         self._current[key] = problem
+        self._counts[reason] += is_new
         log.warning("%s: %s", subject, message, extra={"reason": reason})
         for callback in self.on_new:
             callback(problem)
 
     def clear(self, reason: str, subject: str | ObjectRef) -> None:
         if self._current.pop((reason, str(subject)), None) is not None:
+            self._counts[reason] -= 1
             log.info("%s: %s is resolved", subject, reason)
 
     def set(self, reason: str, subject: str | ObjectRef, message: str | None) -> None:
