@@ -1,7 +1,7 @@
 """Named tasks whose death is noticed."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ async def run_together(jobs: Mapping[str, Coroutine[Any, Any, None]]) -> None:
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _outlast(tasks)
 
 
 class Wakeup:
@@ -51,5 +51,17 @@ async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
-        await asyncio.gather(future, return_exceptions=True)
+        await _outlast([future])
         raise
+
+
+async def _outlast(futures: Sequence[asyncio.Future[Any]]) -> None:
+    """Wait until all have ended. A cancellation meanwhile is raised only then, and does not reach them."""
+    ended, cancelled = asyncio.gather(*futures, return_exceptions=True), None
+    while not ended.done():
+        try:
+            await asyncio.shield(ended)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
