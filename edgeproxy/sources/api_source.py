@@ -14,6 +14,7 @@ from edgeproxy.sources.api.client import Client, read_some
 from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
+from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
 from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
@@ -34,10 +35,11 @@ _CREATE_SECONDS = 10
 class ApiSource:
     def __init__(self, context: Context, freshness: Freshness) -> None:
         self._context, self._freshness = context, freshness
-        self._access = access_for(context.config.source)
+        config = context.config.source
+        self._access = KubeconfigAccess(config.kubeconfig) if config.kubeconfig else access_for(config)
         self.description = self._access.description
         self.ca_file = self._access.ca_file
-        self.platform = context.config.source.platform
+        self.platform = config.platform
         self._link = Link(Client(self._access), Health(context, freshness, self.description), History())
 
     async def run(self) -> None:

@@ -32,7 +32,8 @@ from edgeproxy.sources import decode
 from edgeproxy.sources.api.errors import BadReplyError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
 from edgeproxy.sources.manifests import yaml_reader  # noqa: F401 (imported here so that it is instrumented)
-from edgeproxy.sources.manifests.documents import ManifestError, read_entries
+from edgeproxy.sources.manifests.documents import read_entries
+from edgeproxy.sources.manifests.errors import ManifestError
 from tests.quick.dns.cluster import SVC, Answering, external, headless, many_addresses, slice_of
 
 TARGETS = {}  # name: (function, inputs to start from)

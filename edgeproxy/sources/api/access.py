@@ -36,10 +36,7 @@ class Access(Protocol):
 
 
 def access_for(config: SourceConfig) -> Access:
-    if config.kubeconfig:
-        from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
-
-        return KubeconfigAccess(config.kubeconfig)
+    """For any source but a kubeconfig."""
     servers, note = config.api_servers, ""
     if not servers:
         host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from edgeproxy.sources.decode import UNREADABLE, Item, Resource, resource_of
+from edgeproxy.sources.manifests.errors import ManifestError
 
 _MAX_LIST_DEPTH = 8
 _BOMS = (  # UTF-32's comes first, because it begins like UTF-16's.
@@ -21,13 +22,6 @@ _KINDS = {
 }
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")  # RFC 1123, as the API server asks.
 _BETWEEN_JSON = re.compile(r"[\s\ufeff]*")
-
-
-class ManifestError(ValueError):
-    """The file as a whole cannot be used."""
-
-    def __init__(self, cause: str, line: int = 0) -> None:
-        super().__init__(f"line {line}: {cause}" if line else cause)
 
 
 class Entry(Struct, frozen=True):

@@ -9,7 +9,8 @@ from edgeproxy.cluster.records import KINDS, Key, Kind, Record
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.sources import limits
 from edgeproxy.sources.file_watch import Stamp, stamp_of
-from edgeproxy.sources.manifests.documents import Entry, ManifestError, read_entries
+from edgeproxy.sources.manifests.documents import Entry, read_entries
+from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.implied import Tables, add_implied
 
 _SUFFIXES = (".yaml", ".yml", ".json")

@@ -8,7 +8,7 @@ from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.file_watch import FileWatch
 from edgeproxy.sources.freshness import Freshness
-from edgeproxy.sources.manifests.documents import ManifestError
+from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.folder import Content, Folder, Listing, list_files
 
 _CHANGES_AT_ONCE = 200  # An edit up to this size is one change. A larger one must not hold up DNS.

@@ -10,7 +10,7 @@ from yaml.composer import Composer
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from edgeproxy.sources import limits
-from edgeproxy.sources.manifests.documents import ManifestError
+from edgeproxy.sources.manifests.errors import ManifestError
 
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 

@@ -8,7 +8,8 @@ import yaml
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Namespace, Node, Service
 from edgeproxy.lab import objects
 from edgeproxy.sources.manifests import implied
-from edgeproxy.sources.manifests.documents import ManifestError, read_entries
+from edgeproxy.sources.manifests.documents import read_entries
+from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.folder import Folder, list_files
 
 OBJECTS = [objects.service("web", "10.96.0.1", labels={"note": "é"}), objects.namespace("team", "group")]
