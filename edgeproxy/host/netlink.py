@@ -4,10 +4,12 @@ Importing pyroute2 takes a quarter of the agent's whole start, and it reads a tu
 more slowly: 0.8 s in a cluster of a thousand nodes. So only conntrack uses it, after the first rules.
 """
 
+import errno
 import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 # Each is the number of RTM_NEW..., which RTM_DEL... and RTM_GET... follow.
@@ -16,6 +18,8 @@ LINK, ADDRESS, ROUTE, NEIGHBOUR, RULE, QDISC, FILTER, NETCONF = 16, 20, 24, 28, 
 REPLACE, CREATE = 0x100, 0x400
 _REQUEST, ACK, DUMP = 1, 4, 0x300
 _ERROR, _DONE = 2, 3
+_DUMP_INTERRUPTED = 0x10  # NLM_F_DUMP_INTR: the table changed meanwhile, so entries may be missing.
+_DUMP_TRIES = 10
 _HEADER = struct.Struct("IHHII")
 _ATTRIBUTE = struct.Struct("HH")
 _RECEIVE_BYTES = 1 << 16  # The kernel sends at most 32 KiB at a time.
@@ -53,6 +57,7 @@ class Message(NamedTuple):
     kind: int
     body: bytes
     port: int  # The socket whose request caused it.
+    flags: int
 
 
 def request(kind: int, flags: int, body: bytes) -> bytes:
@@ -63,8 +68,8 @@ def receive(sock: socket.socket) -> Iterator[Message]:
     """The messages of one datagram."""
     data, at = sock.recv(_RECEIVE_BYTES), 0
     while at + _HEADER.size <= len(data):
-        length, kind, _, _, port = _HEADER.unpack_from(data, at)
-        yield Message(kind, data[at + _HEADER.size : at + length], port)
+        length, kind, flags, _, port = _HEADER.unpack_from(data, at)
+        yield Message(kind, data[at + _HEADER.size : at + length], port, flags)
         at += max(_HEADER.size, length + 3 & ~3)
 
 
@@ -94,6 +99,9 @@ class Netlink:
         return self._call(kind + 2, ACK, body)[0]
 
     def dump(self, kind: int, body: bytes) -> list[bytes]:
+        for _ in range(_DUMP_TRIES - 1):
+            with suppress(InterruptedError):
+                return self._call(kind + 2, DUMP, body)
         return self._call(kind + 2, DUMP, body)
 
     def _call(self, kind: int, flags: int, body: bytes) -> list[bytes]:
@@ -103,11 +111,15 @@ class Netlink:
         """The bodies of the replies, up to the first acknowledgement or the end of a dump."""
         self._socket.send(requests)
         replies: list[bytes] = []
+        interrupted = False
         while True:
-            for kind, reply, _ in receive(self._socket):
+            for kind, reply, _, flags in receive(self._socket):
+                interrupted |= bool(flags & _DUMP_INTERRUPTED)
                 if kind not in (_ERROR, _DONE):
                     replies.append(reply)
                 elif code := -struct.unpack_from("i", reply)[0]:
                     raise OSError(code, os.strerror(code))
+                elif interrupted:
+                    raise InterruptedError(errno.EINTR, "the kernel's table keeps changing while it is read")
                 else:
                     return replies
