@@ -20,6 +20,7 @@ from tests.lab.kubeedge.cloud import CLOUDCORE, SYNCS
 PATHS = {plural: f"/api/v1/{plural}" for plural in ("namespaces", "nodes", "services", "endpoints")}
 PATHS["endpointslices"] = "/apis/discovery.k8s.io/v1/endpointslices"
 SYNC_SECONDS = 1  # The real one takes 5.
+RELAY_SECONDS = 1  # How long MetaServer waits for a reply. The real one waits 10.
 RECONNECT_SECONDS = 2  # Twice edgecore's heartbeat, as the lab sets it.
 
 
@@ -59,6 +60,7 @@ class CloudCore:
         self.api, self._node_name, self._as_node, self._deliver = api, node_name, as_node, deliver
         self.requests, self.uplink_bytes, self.sessions_closed = [], 0, 0
         self.crashed = self.is_cut = False
+        self.largest_reply = float("inf")
         self.listeners = {}  # Each is (plural, query).
         self.records = {}  # By UID: (plural, key, the version that the edge has acknowledged).
         self._objects = {plural: {} for plural in PATHS}
@@ -97,7 +99,9 @@ class CloudCore:
         elif reply.status == 200 and verb == "get":
             content = self._filtered(plural, content)
         self.uplink_bytes += len(json.dumps(content))
-        if self.crashed:
+        if too_large := len(json.dumps(content)) * 4 / 3 > self.largest_reply:  # It travels in base64.
+            time.sleep(RELAY_SECONDS)
+        if self.crashed or too_large:
             raise UnreachableError
         return reply.status, content
 

@@ -22,6 +22,8 @@ _TOKEN = "/api/v1/namespaces/kubeedge/secrets/tokensecret"
 class RealKubeEdge:
     """`StandIn` describes the interface."""
 
+    relay_seconds = 10
+
     def __init__(self, binaries, api, node, as_node=False, checks_tokens=False, heartbeat=1, beside=None):
         """`beside` is another of these, whose cloudcore this node joins."""
         self.api, self.node = api, node
@@ -73,6 +75,11 @@ class RealKubeEdge:
         self.api.request("PATCH", path, {"status": {"objectResourceVersion": str(2**62)}})
         self.cut()  # A session remembers what it has sent, and asks the record only otherwise.
         self.restore()
+
+    def limit_replies(self, size):
+        rate = f"{size * 8 // 10}bit"  # MetaServer waits 10 s.
+        command = f"tc qdisc add dev {self.node.port} root tbf rate {rate} burst 4k limit 1m"
+        self.node.parent.run(*command.split())
 
     def cut(self):
         """With resets, so that edgecore notices at its next heartbeat."""

@@ -8,7 +8,14 @@ import threading
 from contextlib import suppress
 
 from tests.lab.kubeedge.cloud import CLOUDCORE
-from tests.lab.kubeedge.cloudcore import CloudCore, UnreachableError, key_of, matches, version_of
+from tests.lab.kubeedge.cloudcore import (
+    RELAY_SECONDS,
+    CloudCore,
+    UnreachableError,
+    key_of,
+    matches,
+    version_of,
+)
 from tests.lab.sources.relay import Relay
 
 _AGENT = "system:serviceaccount:kube-system:edgeproxy"
@@ -16,6 +23,8 @@ _AGENT = "system:serviceaccount:kube-system:edgeproxy"
 
 class StandIn:
     """`as_node` is cloudHub.authorization, and `checks_tokens` is the feature gate requireAuthorization."""
+
+    relay_seconds = RELAY_SECONDS
 
     def __init__(self, api, node, as_node=False, checks_tokens=False):
         self.api, self.node = api, node
@@ -55,6 +64,10 @@ class StandIn:
         """Make cloudcore believe that the edge has every later version of this object."""
         records, uid = self._cloudcore.records, manifest["metadata"]["uid"]
         records[uid] = (*records[uid][:2], 2**62)
+
+    def limit_replies(self, size):
+        """Make the uplink so thin that only this many bytes cross it before MetaServer gives up."""
+        self._cloudcore.largest_reply = size
 
     def cut(self):
         self._cloudcore.is_cut = True

@@ -5,7 +5,8 @@ import pytest
 from edgeproxy.lab import objects
 from edgeproxy.lab.control_plane import path_of
 from edgeproxy.lab.network import CLOUD_ADDRESS
-from edgeproxy.sources.platforms.kubeedge import mirror, source
+from edgeproxy.sources.platforms import edge
+from edgeproxy.sources.platforms.kubeedge import cloud, mirror, nodes, source
 from tests.lab.kubeedge.asking import (
     FAR,
     HERE,
@@ -154,6 +155,17 @@ def test_a_restart_fetches_only_what_has_changed(api, kubeedge, start_feed):
     assert gets(kubeedge.requests[asked:]) == []
     assert [old.name for old, _ in feed.changes if old] == ["web3-v4"]
     assert kubeedge.uplink_bytes - before < first_start
+
+
+def test_a_list_too_large_for_a_thin_uplink_comes_in_smaller_pages(api, kubeedge, start_feed, monkeypatch):
+    monkeypatch.setattr(cloud, "RELAY_SECONDS", kubeedge.relay_seconds)
+    monkeypatch.setattr(edge, "CLOUD_CHECK_SECONDS", 30)
+    monkeypatch.setattr(nodes, "POLL_SECONDS", 60)
+    api.apply(*(objects.service(f"web{number}", annotations={"note": "x" * 2000}) for number in range(100)))
+    kubeedge.limit_replies(250_000)
+    feed = start_feed(kubeedge)
+    feed.wait_problem("BadReply", "does not relay the Service list")
+    feed.wait(lambda: len(feed.view.services) == 101, "every Service", 120)
 
 
 def test_an_outage_changes_nothing_and_leaves_no_ghost(api, kubeedge, start_feed):
