@@ -23,7 +23,7 @@ from edgeproxy.dataplane.model import (
 from edgeproxy.dataplane.targets import PortEndpoints, Vantage
 from edgeproxy.runtime.context import Context
 from edgeproxy.scope.choice import ScopedService
-from edgeproxy.scope.dns_addresses import DNS_PORT, dns_addresses
+from edgeproxy.scope.dns_addresses import dns_addresses
 
 
 class Setting(Struct, frozen=True):
@@ -124,8 +124,6 @@ def _port_frontends(
         return Verdict.DROP if cluster else Verdict.REFUSE
 
     def frontend(address: str, number: int, action: Action, outside: Action | None = None) -> Frontend:
-        if number == DNS_PORT and address in setting.dns_addresses:
-            action, outside = Verdict.IGNORE, None
         chosen = set(action.targets) if serving and isinstance(action, Balance) else ()
         lingering = tuple(target for target in serving if target not in chosen)
         door = Door(family, address, protocol, number)

@@ -111,6 +111,8 @@ class Dataplane:
 
     async def try_pod_paths(self) -> Trial:
         """For the doctor."""
+        if not self.dns.entrances():
+            return Trial(failure="this node has no pod on a veth or a bridge")
         blocked = await self.dns.blocked()
         chosen = samples.choose(self._planner.doors.holders.values(), self.dns.entrances())
         try:

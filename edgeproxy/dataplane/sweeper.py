@@ -21,6 +21,7 @@ class Sweeper:
         self._doors, self._host, self._problems, self._marks = doors, host, problems, marks
         self._pending: set[Door] = set()
         self._listeners: frozenset[DnsListener] = frozenset()
+        self._knows_dns = asyncio.Event()  # Until then, a predecessor's queries in flight would look stale.
         self._rearranged: set[Door] = set()
         self._wakeup = Wakeup()
 
@@ -37,10 +38,12 @@ class Sweeper:
         )
         changed = set() if first else {each.door for each in listeners ^ self._listeners}
         self._listeners = listeners
+        self._knows_dns.set()
         self._rearranged |= changed
         self.check(changed)
 
     async def run(self) -> None:
+        await self._knows_dns.wait()
         while True:
             await self._wakeup.wait()
             doors, self._pending = self._pending, set()

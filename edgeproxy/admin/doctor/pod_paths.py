@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Collection
-from ipaddress import ip_network
 
 from edgeproxy.admin.doctor.evidence import AgentEvidence, Firewall, HostEvidence, NftChain
 from edgeproxy.admin.doctor.findings import Findings
@@ -13,7 +12,7 @@ from edgeproxy.scope.dns_addresses import DNS_PORT
 
 _Door = tuple[str, int]  # A DNS address, and the port that the firewall sees.
 
-_ASK_AGAIN = "Run this again beside a running agent."
+_ASK_AGAIN = "Run this on a node that has pods, beside an agent that does not report DnsPathUnchecked."
 _SAFE = "This opens nothing to the LAN, whose queries the agent drops itself."
 
 
@@ -44,11 +43,7 @@ def dns_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
         if remedy := _dns_remedy(firewall, [(address, DNS_PORT) for address in addresses]):
             yield "warning", f"{untried} This node has a firewall, which may drop their queries.", remedy
         else:
-            yield (
-                "skipped",
-                untried,
-                "See DnsPathUnchecked in docs/troubleshooting.md." if paths else _ASK_AGAIN,
-            )
+            yield "skipped", untried, _ASK_AGAIN
 
 
 def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
@@ -59,7 +54,7 @@ def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
         untried = (
             f"A pod's path to Services was not tried: {paths.failure if paths else 'only an agent can'}."
         )
-        yield "skipped", untried, "See DnsPathUnchecked in docs/troubleshooting.md." if paths else _ASK_AGAIN
+        yield "skipped", untried, _ASK_AGAIN
     elif lost := paths.lost_services:
         # A network policy of the endpoints' namespace stops our try just as it would stop a stranger.
         policy = all(each.local for each in lost) and _has_policies(firewall)
@@ -119,16 +114,16 @@ def _nft_commands(chain: NftChain, doors: Collection[_Door]) -> list[str]:
 
 
 def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: Collection[str]) -> str:
-    families = {each.family for each in lost}
-    sources = [f"from {cidr}" for cidr in pod_cidrs if ip_network(cidr).version in families]
+    links = sorted({link for each in lost for link in each.links})
     commands = []
     if _has_ufw(firewall) and any(":FORWARD DROP " in dump for dump in firewall.iptables.values()):
-        by_link = sorted({f"in on {link}" for each in lost for link in each.links})
-        commands += [f"ufw route allow {each}" for each in sources or by_link]
-        commands += [f"ufw route allow to {each.split()[1]}" for each in sources]
+        ways = [f"{end} {cidr}" for cidr in pod_cidrs for end in ("from", "to")]
+        ways = ways or [f"{end} on {link}" for link in links for end in ("in", "out")]
+        commands += [f"ufw route allow {way}" for way in ways]
     if _has_firewalld(firewall):
-        options = [f"--add-source={each.split()[1]}" for each in sources]
-        options = options or sorted({f"--add-interface={link}" for each in lost for link in each.links})
+        options = [f"--add-source={cidr}" for cidr in pod_cidrs] or [
+            f"--add-interface={each}" for each in links
+        ]
         commands += [f"firewall-cmd --permanent --zone=trusted {' '.join(options)}", "firewall-cmd --reload"]
     return f"Run `{'; '.join(commands)}`." if commands else ""
 

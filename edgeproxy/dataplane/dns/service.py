@@ -140,6 +140,7 @@ class DnsPath:
         if not await self._check(self._takeover.due(time.monotonic())):
             await asyncio.sleep(RECHECK_SECONDS)
             await self._check(self._takeover.due(time.monotonic()))
+        self._wakeup()  # For the links that have not had their turn.
         ports = {each.door: each.filtered_port for each in self._written.listeners} if self._written else {}
         return tuple(
             BlockedDns(entrance.link, door.address, door.protocol, ports.get(door, DNS_PORT))

@@ -10,6 +10,7 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.lab.traffic import ask as call
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab.dns.kernel import may_rewrite_packets
 from tests.lab.dns.upstream import Upstream, ask, family_of
 from tests.quick.dns.cluster import SVC
 
@@ -91,8 +92,9 @@ def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_sent_on(world, 
         ask_in_pairs(pod, address, 50)
         for host in (pod, node):
             assert ask(host, address, WEB) == ask(host, address, WEB, tcp=True) == OURS
-    # iptables can lead TCP to another port only by translating it.
-    assert [line for line in world.tracked() if backend == "nftables" or line.startswith("udp")] == []
+    # Rules that cannot rewrite a port must translate TCP's.
+    tcp_too = backend == "nftables" and may_rewrite_packets(node)
+    assert [line for line in world.tracked() if tcp_too or line.startswith("udp")] == []
 
     # A pod is told by its link: this one's address is in no podCIDR.
     pod.ip(
@@ -107,7 +109,10 @@ def test_pods_and_the_node_are_answered_untracked_and_the_lan_is_sent_on(world, 
         if address in (DNS, DNS6):  # The way is open, so it is the rule that keeps the queries out.
             assert call(outsider, address, 5300, timeout=10).server == "a1"
         for tcp in (False, True):
-            assert ask(outsider, address, WEB, tcp=tcp, timeout=0.15) == "silence"
+            if address == KUBE_DNS:
+                assert ask(outsider, address, WEB, tcp=tcp) == CENTRAL
+            else:
+                assert ask(outsider, address, WEB, tcp=tcp, timeout=0.15) == "silence"
     assert ask(outsider, node.ip4, WEB, timeout=0.15) == "silence"
 
 
