@@ -14,7 +14,7 @@ from tests.vm import debian, guest
 
 ROOT = Path(__file__).parents[2]
 _LIMIT_SECONDS = 3600
-_PLUGINS = ("-p", "tests.vm.old_nft")
+_PLUGINS = ("-p", "tests.vm.plugin")
 _ARCHITECTURES = {"amd64": "amd64", "arm64": "arm64", "armv7": "armhf"}  # Debian's name for each.
 
 

@@ -1,7 +1,9 @@
 """The shipped unit, under a real systemd that is process 1 of a lab's node."""
 
 import shutil
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,13 +12,22 @@ from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.lab.waiting import wait_equal, wait_for
 
-UNIT = Path(__file__).parents[2] / "daemonset/edgeproxy.service"
+ROOT = Path(__file__).parents[2]
+UNIT = ROOT / "daemonset/edgeproxy.service"
 SETTINGS = Path("/etc/default/edgeproxy")
 
 # systemd sees only the units in the folder $0, and none of the machine's.
 _BOOT = """
     mount -t tmpfs run /run; umount /sys/fs/cgroup; mount -t cgroup2 cgroup /sys/fs/cgroup
-    exec env -i container=lab SYSTEMD_UNIT_PATH=$0 /lib/systemd/systemd --unit=multi-user.target
+    exec env -i container=lab SYSTEMD_UNIT_PATH=$0 /lib/systemd/systemd --unit=multi-user.target \\
+        --log-target=null --show-status=no
+"""
+
+_PROGRAM = f"""#!{Path(sys.executable).resolve()}
+import sys
+sys.path[:0] = ["/opt/edgeproxy/source", "/opt/edgeproxy/libraries"]
+from edgeproxy.cli.main import main
+main()
 """
 
 
@@ -32,7 +43,7 @@ class Systemd:
             "--target",
             wait_for(children.read_text, "systemd").strip(),
         )
-        wait_equal(lambda: self.show("ActiveState"), "active", 60)
+        wait_equal(lambda: self.show("ActiveState"), "active")
 
     def run(self, *command):
         return self.node.run(*self.enter, *command)
@@ -50,9 +61,19 @@ def units():
         (folder / f"{name}.target").write_text("[Unit]\nDefaultDependencies=no\n")
     shutil.copy(UNIT, folder)
     (folder / "multi-user.target.wants" / UNIT.name).symlink_to(folder / UNIT.name)
-    Path("/opt/edgeproxy").symlink_to(sys.prefix)
+    (folder / "edgeproxy.service.d").mkdir()  # There is no journal.
+    (folder / "edgeproxy.service.d/log.conf").write_text(f"[Service]\nStandardOutput=append:{folder}/log\n")
+    # Mounts and not links, since the unit hides /tmp, where a clone may be.
+    program = Path("/opt/edgeproxy/bin/edgeproxy")
+    mounts = {"source/edgeproxy": ROOT / "edgeproxy", "libraries": sysconfig.get_path("purelib")}
+    for target, source in mounts.items():
+        subprocess.run(["mount", "--bind", "--mkdir", source, f"/opt/edgeproxy/{target}"], check=True)
+    program.parent.mkdir(exist_ok=True)
+    program.write_text(_PROGRAM)
+    program.chmod(0o755)
     yield folder
-    Path("/opt/edgeproxy").unlink()
+    print((folder / "log").read_text())
+    subprocess.run(["umount", *(f"/opt/edgeproxy/{target}" for target in mounts)], check=True)
     shutil.rmtree(folder)
     shutil.rmtree("/var/lib/edgeproxy", ignore_errors=True)
 
@@ -65,7 +86,7 @@ def configure(node, **flags):
 @pytest.mark.parametrize("backend", ["nftables", "iptables-legacy"])
 def test_the_unit_serves_restarts_and_boots_from_its_cache(world, units, backend):
     def wait_served():
-        wait_equal(lambda: lookup(client, service.name, timeout=1), service.ip, 60)
+        wait_equal(lambda: lookup(client, service.name, timeout=1), service.ip)
         service.reaches(client, "remote1")
 
     node, client, service = world.node, world.pod, world.service("remote1")

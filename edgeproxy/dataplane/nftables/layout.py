@@ -2,7 +2,7 @@
 
 Everything but the hooks and the affinity set belongs to a *generation*, named by a prefix such as `g7/`.
 A rewrite fills a new generation beside the live one, and then points the hooks at it. docs/architecture.md
-draws the packet path, and lists what old kernels and old releases of nft cannot take.
+draws the packet path, and docs/machines.md lists what old kernels and old releases of nft cannot take.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""A pytest plugin. Whatever rules a test leaves on a node, Debian 11's nft must list them without a crash."""
+"""The pytest plugin of every run in a guest."""
 
 import pytest
 
@@ -6,8 +6,15 @@ from edgeproxy.lab.network import Lab
 from tests.vm import debian
 
 
+def pytest_runtest_logreport(report):
+    """Say why at once, since the summary may be many minutes away."""
+    if report.failed:
+        print(f"\n{report.longreprtext[-1500:]}", flush=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def old_nft_lists_every_nodes_rules():
+    """Whatever rules a test leaves on a node, Debian 11's nft must list them without a crash."""
     close = Lab.close
 
     def list_and_close(lab):
