@@ -141,8 +141,10 @@ def _port_frontends(
 
     knows_pods = any(family_of(cidr) == family for cidr in setting.pod_cidrs)
     internal = endpoints.local() if service.internal_local else cluster
+    # This node uses an address that it holds as the source too, to which no other node could reply.
+    otherwise = Masquerade.FROM_NODE if cluster_ip in setting.dns_addresses else Masquerade.NEVER
     yield frontend(
-        cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else Masquerade.NEVER)
+        cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else otherwise)
     )
 
     if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
