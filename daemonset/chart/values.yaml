@@ -24,6 +24,7 @@ proxy:
   manage: all # all, or scoped: only Services that an annotation gives a scope
   edgemeshFilter: skip-labelled # skip-labelled or only-labelled
   podNetwork: routed # routed or unrouted
+  markMask: "" # The bits of marks that the agent may use, in quotes. By default "0x5fff".
   clusterCIDRs: [] # By default each Node's podCIDRs.
   gatewayCIDRs: [] # Gateway addresses must lie in these.
   gatewayLink: "" # The link for gateway addresses, where the subnet does not settle it.

@@ -10,7 +10,8 @@ import click
 
 from edgeproxy.cli import values
 from edgeproxy.cluster.names import GROUP_LABELS
-from edgeproxy.runtime.config import STATE_DIR, Config, DnsConfig, ProxyConfig, SourceConfig
+from edgeproxy.dataplane.marks import Marks
+from edgeproxy.runtime.config import MARK_MASK, STATE_DIR, Config, DnsConfig, ProxyConfig, SourceConfig
 from edgeproxy.scope.policy import Policy
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -97,6 +98,12 @@ proxy = together(
         "--pod-network",
         "Whether pods on other nodes can be reached directly.",
         **_choice("routed", "unrouted"),
+    ),
+    flag(
+        "--mark-mask",
+        "The bits of packet and connection marks that the agent may use.",
+        type=values.Value("mask", lambda text: Marks.parse(text).mask),
+        default=hex(MARK_MASK),
     ),
     flag(
         "--gateway-cidr", "Gateway addresses must lie in here. Repeatable.", type=values.CIDRS, multiple=True
@@ -194,7 +201,7 @@ def to_config(given: Mapping[str, Any]) -> Config:
             cluster_cidrs=given.get("cluster_cidr") or (),
             gateway_cidrs=sum(given.get("gateway_cidr", ()), ()),
             **same_names("gateway_link", "localhost_node_ports"),
-            **same_names("backend", "manage", "edgemesh_filter", "pod_network"),
+            **same_names("backend", "manage", "edgemesh_filter", "pod_network", "mark_mask"),
         ),
         **same_names("state_dir", "cni_results", "health_address", "metrics_address", "probe_dir"),
     )

@@ -27,6 +27,7 @@
 {{- $args = append $args (print "--manage=" .manage) }}
 {{- $args = append $args (print "--edgemesh-filter=" .edgemeshFilter) }}
 {{- $args = append $args (print "--pod-network=" .podNetwork) }}
+{{- with .markMask }}{{ $args = append $args (print "--mark-mask=" .) }}{{ end }}
 {{- with .clusterCIDRs }}{{ $args = append $args (print "--cluster-cidr=" (join "," .)) }}{{ end }}
 {{- range .gatewayCIDRs }}{{ $args = append $args (print "--gateway-cidr=" .) }}{{ end }}
 {{- with .gatewayLink }}{{ $args = append $args (print "--gateway-link=" .) }}{{ end }}

@@ -82,6 +82,7 @@ def test_each_value_reaches_its_flag():
             "apiServers={https://192.0.2.1:6443,https://192.0.2.2:6443},platform=openyurt,extraArgs={--node-name=a1}",
             "scope.default=node,scope.groupLabels={site},scope.nodeLocalOnly=true",
             "proxy.backend=iptables,proxy.manage=scoped,proxy.edgemeshFilter=only-labelled,proxy.podNetwork=unrouted",
+            "proxy.markMask=0xff000000",
             "proxy.gatewayLink=eth1,proxy.localhostNodePorts=true",
             "proxy.enabled=false,proxy.clusterCIDRs={10.0.0.0/8,fd00::/8},proxy.gatewayCIDRs={192.0.2.0/24}",
             "dns.clusterDomain=edge.test,dns.addresses={169.254.0.53},dns.kubeDNSTakeover=false,dns.conntrack=true",
