@@ -152,7 +152,8 @@ class Wire:
             )
             filters.accept_only(sock, words, after_ipv4_header=family == 4)
             if family == 6:  # No link has the tunnel address.
-                sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
+                with suppress(OSError):  # Before Linux 4.15, probes outside the tunnel still work.
+                    sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
             for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
                 sock.setsockopt(socket.SOL_SOCKET, buffer, _BUFFER_BYTES)
             self._readable.register(sock, select.POLLIN)

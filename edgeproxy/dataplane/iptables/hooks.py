@@ -12,6 +12,7 @@ from edgeproxy.dataplane.iptables.tree import SERVICES
 _ESSENCE = re.compile(r"(?:^| )(?:-[sdjgi]|--dport|--to-destination) (\S+)")
 _SETS_A_MARK = re.compile(r"-j (?:CONN)?MARK ")
 _MAY_STAY_AHEAD = re.compile(rf"-j (?:{PREFIX}|KUBE-ROUTER|cali-|CILIUM)")
+_CALICO = '--comment "cali:'  # It ends FORWARD with a mark, and would take the last place back.
 _WHOLE_ADDRESS = re.compile(r"/(32|128)$")
 
 
@@ -47,7 +48,7 @@ def is_hooked(hook: Hook, saved: Chains) -> bool:
         return False
     place = rules.index(jump)
     if hook.last:
-        return not any(map(_SETS_A_MARK.search, rules[place:]))
+        return not any(_SETS_A_MARK.search(rule) and _CALICO not in rule for rule in rules[place:])
     if hook.chain.startswith(HOST_PREFIX) and f"-j {SERVICES}" in rules[:place]:
         return False  # The takeover of kube-dns must come before that Service's own rules.
     ahead = [rule for rule in rules[:place] if not _MAY_STAY_AHEAD.search(rule)]

@@ -53,9 +53,8 @@ def tables(family: Family, hops: HopRules, marks: Marks) -> dict[str, Table]:
             *(Hook(built_in, _MARK_AGAIN, last=True) for built_in in ("PREROUTING", "OUTPUT")),
             Hook("INPUT", _LOCAL),
             Hook("POSTROUTING", _GUARD),
-            Hook(
-                "POSTROUTING", _LEAVE, last=True
-            ),  # After others have saved the packet's mark as the flow's.
+            # After others have saved the packet's mark as the flow's.
+            Hook("POSTROUTING", _LEAVE, last=True),
         ],
     )
     translated = f"{leaving} -m conntrack --ctstate DNAT"

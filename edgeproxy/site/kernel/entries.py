@@ -5,12 +5,14 @@ import struct
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane.model import MAX_HOP_ID
 from edgeproxy.host import netlink
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, ROUTE, RULE, u32
-from edgeproxy.site.kernel.priorities import LOCAL_TABLE, ForeignRule
+from edgeproxy.site.kernel.priorities import COUNT, LOCAL_TABLE, USUAL, ForeignRule
 from edgeproxy.site.packets import packed, socket_family
 
 OWNER = 93  # The `protocol` of our routes and rules. It is unassigned in linux/rtnetlink.h.
+FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.
 
 # linux/fib_rules.h
 _TO_TABLE, _GO_TO = 1, 2
@@ -169,6 +171,8 @@ def read(kind: int, body: bytes) -> Entry:
     mask, kept = _COMPARED[kind]
     header = (int.from_bytes(body[: len(mask)]) & int.from_bytes(mask)).to_bytes(len(mask))
     attributes = netlink.unpack(body[len(mask) :])
+    if kind == RULE:
+        attributes.setdefault(_FRA_PROTOCOL, bytes((OWNER,)))
     return Entry(kind, header, tuple((each, attributes[each]) for each in kept if each in attributes))
 
 
@@ -177,10 +181,24 @@ def is_ours(kind: int, body: bytes, links: set[int]) -> bool:
     if kind == ROUTE:
         return body[5] == OWNER and not _ROUTE_HEADER.unpack_from(body)[-1] & _CLONED
     if kind == RULE:
-        return netlink.unpack(body[_ROUTE_HEADER.size :]).get(_FRA_PROTOCOL) == bytes((OWNER,))
+        return _is_our_rule(body)
     if kind == NEIGHBOUR and not _NEIGHBOUR_HEADER.unpack_from(body)[2] & _PERMANENT:
         return False
     return struct.unpack_from("I", body, 4)[0] in links
+
+
+def names_owner(rule: bytes) -> bool:
+    """Before Linux 4.17 no rule does, and a condition on the port is silently left out as well."""
+    return _FRA_PROTOCOL in netlink.unpack(rule[_ROUTE_HEADER.size :])
+
+
+def _is_our_rule(body: bytes) -> bool:
+    attributes = netlink.unpack(body[_ROUTE_HEADER.size :])
+    if _FRA_PROTOCOL in attributes:
+        return attributes[_FRA_PROTOCOL] == bytes((OWNER,))
+    rule = read_foreign_rule(body)
+    jumps_ours = attributes.get(_FRA_GOTO) == u32(min(rule.priority, USUAL) + COUNT - 1)
+    return jumps_ours or 0 <= rule.table - FIRST_TABLE <= MAX_HOP_ID
 
 
 def _entry(kind: int, header: bytes, attributes: dict[int, bytes]) -> Entry:

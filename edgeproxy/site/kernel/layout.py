@@ -16,14 +16,13 @@ from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
 from edgeproxy.site.kernel import entries
-from edgeproxy.site.kernel.entries import Entry
+from edgeproxy.site.kernel.entries import FIRST_TABLE, Entry
 from edgeproxy.site.kernel.priorities import COUNT
 from edgeproxy.site.members import Member
 
 RELAY_LINK = "edgeproxy-relay"
 DIRECT_VNI, RELAY_VNI = 1, 2
 
-_FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.
 # On a link with no IPv4 address, a loose rp_filter acts as a strict one. Nobody takes this for the node's.
 _PLACEHOLDER = "127.47.93.1"
 
@@ -53,11 +52,12 @@ class Layout(Struct, frozen=True):
 
 
 def wanted(
-    layout: Layout, hop_link: int, relay_link: int, priorities: Mapping[Family, int]
+    layout: Layout, hop_link: int, relay_link: int, priorities: Mapping[Family, int], by_port: bool
 ) -> Iterator[Entry]:
     """In an order in which they can be added.
 
     `relay_link` is 0 if there is none. `priorities` has the first rule's, for each family that the link has.
+    `by_port` says whether the kernel's rules can match a port.
     """
     for name, member in layout.members.items():
         if relay := layout.peers.get(layout.relays.get(name, "")):
@@ -68,27 +68,28 @@ def wanted(
             yield entries.forwarding(relay_link, member.mac, member.address, DIRECT_VNI)
     yield entries.address(hop_link, _PLACEHOLDER)
     for family, first in priorities.items():
-        yield from _routing(layout, hop_link, family, first)
+        yield from _routing(layout, hop_link, family, first, by_port)
 
 
-def _routing(layout: Layout, link: int, family: Family, first: int) -> Iterator[Entry]:
+def _routing(layout: Layout, link: int, family: Family, first: int, by_port: bool) -> Iterator[Entry]:
     # The kernel tries rules one by one, so most packets jump to the last, and the group's come before others.
     jumps, group, others, last = range(first, first + COUNT)
     marks = layout.marks
     yield entries.local_route(link, layout.own.tunnel_address(family))
-    yield entries.rule_for_range(last, TUNNEL_RANGES[family], _FIRST_TABLE)
+    yield entries.rule_for_range(last, TUNNEL_RANGES[family], FIRST_TABLE)
     yield entries.jump_unless_marked(family, jumps, last, marks.hop_flag)
     # Neither a reply nor the tunnel's own packet may enter the tunnel, though either may bear a hop's mark.
     # This also spares a client's packet the hop's table when its reverse path is looked up.
     yield entries.jump_from_link(family, jumps, last, HOP_LINK)
-    yield entries.jump_for_udp_port(family, jumps, last, HOP_PORT)
+    if by_port:
+        yield entries.jump_for_udp_port(family, jumps, last, HOP_PORT)
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
     source = next((each for each in layout.node_addresses if family_of(each) == family), "")
     for name, member in layout.members.items():
         address = member.tunnel_address(family)
         yield entries.neighbour(link, address, member.mac)
-        yield entries.host_route(_FIRST_TABLE, link, address, source)
+        yield entries.host_route(FIRST_TABLE, link, address, source)
         if hop := layout.hops.get(name):
-            table, priority = _FIRST_TABLE + hop, group if name in layout.peers else others
+            table, priority = FIRST_TABLE + hop, group if name in layout.peers else others
             yield entries.default_route(table, link, address)
             yield entries.rule_for_mark(family, priority, marks.of_hop(hop), marks.hop_mask, table)

@@ -142,9 +142,8 @@ def apply(layout: Layout | None) -> Outcome:
                 relay = vxlan.keep(kernel, RELAY_LINK, RELAY_VNI, b"\x06" + layout.own.mac[1:], layout)
             families: list[Family] = [4, 6] if vxlan.has_ipv6(HOP_LINK) else [4]
             places = {family: _place(layout, family, rules) for family in families}
-            goal = dict.fromkeys(
-                wanted(layout, hop, relay, {key: each.first for key, each in places.items()})
-            )
+            firsts = {family: each.first for family, each in places.items()}
+            goal = dict.fromkeys(wanted(layout, hop, relay, firsts, any(map(entries.names_owner, rules))))
             # An earlier release's flows depend on these, until `masqueraded` has dealt with them.
             spared = {entries.address(hop, layout.own.tunnel_address(family)) for family in families}
         _reconcile(kernel, goal, _read(kernel, rules, {hop, relay} - {0}) - spared)

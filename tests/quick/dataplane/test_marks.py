@@ -58,6 +58,11 @@ def test_a_bad_mask_is_refused(text):
         ),
         ({"last": True}, ["-j KUBE-FORWARD", "OURS", "-j cali-POSTROUTING"], True),
         ({"last": True}, ["OURS", "-j CONNMARK --save-mark"], False),
+        (
+            {"last": True},
+            ["OURS", '-m comment --comment "cali:mp77" -j MARK --set-xmark 0x10000/0x10000'],
+            True,
+        ),
         ({"last": True}, [], False),
     ],
 )

@@ -1,5 +1,7 @@
 import pytest
 
+from edgeproxy.host import netlink
+from edgeproxy.site.kernel import entries
 from edgeproxy.site.kernel.priorities import LOCAL_TABLE, ForeignRule, Place, place
 
 CILIUM = ForeignRule(9, 2004, 0x200, 0xF00)
@@ -26,3 +28,20 @@ def wg_quick(first):
 )
 def test_our_rules_go_as_late_as_is_safe(foreign, mark, expected):
     assert place(STOCK + foreign, [mark]) == expected
+
+
+def test_our_rules_are_known_where_the_kernel_keeps_no_owner():
+    """Before Linux 4.17. Taken for another program's, they would chase one another down the list."""
+
+    def as_listed(entry):
+        return entry.header + netlink.pack([each for each in entry.attributes if each[0] != 21])
+
+    for ours in (
+        entries.jump_unless_marked(4, 34, 37, 0x1000),
+        entries.rule_for_mark(6, 41, 0x1005, 0x1FFF, entries.FIRST_TABLE + 5),
+        entries.rule_for_range(43, "240.0.0.0/5", entries.FIRST_TABLE),
+    ):
+        assert entries.is_ours(netlink.RULE, as_listed(ours), set())
+        assert entries.read(netlink.RULE, as_listed(ours)) == ours
+    for foreign in (entries.rule_for_mark(4, 41, 1, 1, 100), entries.jump_from_link(4, 9000, 9003, "tun0")):
+        assert not entries.is_ours(netlink.RULE, as_listed(foreign), set())
