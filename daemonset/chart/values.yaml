@@ -57,6 +57,10 @@ logs:
 stateDir: /var/lib/edgeproxy
 cniResults: /var/lib/cni/results # "": do not follow pods that a reboot renumbers.
 
+# Let the agent tune conntrack and switch IPv4 forwarding on, as docs/install.md lists. It mounts the node's
+# /proc/sys/net, and needs no further privilege.
+setSysctls: false
+
 extraArgs: []
 
 # The request covers a usual site. The limit is over twice the peak measured at 5,000 Services, with a command

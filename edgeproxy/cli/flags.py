@@ -158,6 +158,11 @@ agent = together(
     ),
     flag("--metrics-address", "For /metrics.", type=values.LISTEN, default="127.0.0.1:10249"),
     flag(
+        "--sysctl-dir",
+        "A writable mount of /proc/sys/net, through which to tune conntrack and switch IPv4 forwarding on.",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+    ),
+    flag(
         "--probe-dir", "Keep the files `ready` and `live` here, for probes of this very process.", type=_PATH
     ),
 )
@@ -203,5 +208,7 @@ def to_config(given: Mapping[str, Any]) -> Config:
             **same_names("gateway_link", "localhost_node_ports"),
             **same_names("backend", "manage", "edgemesh_filter", "pod_network", "mark_mask"),
         ),
-        **same_names("state_dir", "cni_results", "health_address", "metrics_address", "probe_dir"),
+        **same_names(
+            "state_dir", "cni_results", "health_address", "metrics_address", "probe_dir", "sysctl_dir"
+        ),
     )

@@ -47,6 +47,7 @@
 {{- with .resolvConf }}{{ $args = append $args (print "--resolv-conf=/run/resolver/" (base .)) }}{{ end }}
 {{- end }}
 
+{{- if .setSysctls }}{{ $args = append $args "--sysctl-dir=/run/sysctls" }}{{ end }}
 {{- $args = append $args (print "--health-address=" .healthAddress) }}
 {{- $args = append $args (print "--metrics-address=" .metricsAddress) }}
 {{- $args = append $args (print "--log-format=" .logs.format) }}

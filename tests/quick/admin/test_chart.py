@@ -99,10 +99,23 @@ def test_each_value_reaches_its_flag():
         "ca_file",
         "state_dir",
         "cni_results",
+        "sysctl_dir",
         "no_dns",
     }
     assert flags["stub_domain"] == (("corp", (("192.0.2.54", 53), ("192.0.2.55", 5353))),)
     assert flags_of(render(API, "dns.enabled=false"))["no_dns"]
+
+
+def test_the_nodes_sysctls_are_mounted_only_on_request_and_need_no_privilege():
+    plain, tuning = (pod_of(render(API, f"setSysctls={value}")) for value in ("false", "true"))
+    assert "sysctl" not in str(pod_of(render(API))) + str(plain)
+    (container,) = tuning["containers"]
+    assert {"name": "sysctls", "hostPath": {"path": "/proc/sys/net", "type": "Directory"}} in tuning[
+        "volumes"
+    ]
+    assert {"name": "sysctls", "mountPath": "/run/sysctls"} in container["volumeMounts"]
+    assert "--sysctl-dir=/run/sysctls" in container["args"]
+    assert container["securityContext"] == plain["containers"][0]["securityContext"]
 
 
 def test_kubeedge_sends_no_token_and_lets_cloudcore_read_slices():
