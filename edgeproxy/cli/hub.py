@@ -26,12 +26,17 @@ from edgeproxy.runtime import logs
 @flags.flag(
     "--lease-seconds", "How long a dead leader is waited for.", type=click.IntRange(2, 3600), default=15
 )
+@flags.flag(
+    "--cleanup",
+    "Take the gateway addresses out of Services' status, and exit. For uninstalling.",
+    is_flag=True,
+)
 @flags.logs
 def hub(**given: Any) -> None:
     """Run the controller for node groups and applications."""
     import uvloop
 
-    from edgeproxy.hub import service
+    from edgeproxy.hub import cleanup, service
 
     chosen = {
         name: not given[f"no_{name}"] for name in ("node_groups", "edge_applications", "gateway_addresses")
@@ -42,7 +47,7 @@ def hub(**given: Any) -> None:
     config = service.HubConfig(
         given["kubeconfig"], given["lease_namespace"], given["lease_seconds"], **chosen
     )
-    uvloop.run(_until_signalled(service.run(config)))
+    uvloop.run(cleanup.run(config) if given["cleanup"] else _until_signalled(service.run(config)))
 
 
 async def _until_signalled(job: Coroutine[Any, Any, None]) -> None:

@@ -1,4 +1,5 @@
-{{- if and .Values.hub.enabled (not .Values.cleanup) }}
+{{- /* It stays through `cleanup`, for a hub that is stopping and for the Job that follows it. */}}
+{{- if .Values.hub.enabled }}
 {{- $name := printf "%s-hub" (include "edgeproxy.name" .) }}
 {{- $on := .Values.hub.controllers }}
 apiVersion: v1

@@ -23,34 +23,9 @@ spec:
         app.kubernetes.io/name: edgeproxy-hub
         {{- include "edgeproxy.labels" . | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "edgeproxy.name" . }}-hub
-      enableServiceLinks: false
-      {{- with .Values.hub.nodeSelector }}
-      nodeSelector: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.hub.tolerations }}
-      tolerations: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      affinity:
-        nodeAffinity: {{- /* It belongs beside the API server, not behind a thin uplink. */}}
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              preference:
-                matchExpressions:
-                  - {key: node-role.kubernetes.io/edge, operator: DoesNotExist}
-                  - {key: apps.kubeedge.io/belonging-to, operator: DoesNotExist}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "edgeproxy.hubPod" . | nindent 6 }}
       containers:
         - name: hub
-          image: {{ include "edgeproxy.image" . }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - hub
             - --lease-namespace={{ .Release.Namespace }}
@@ -65,9 +40,5 @@ spec:
             {{- if not $on.gatewayAddresses }}
             - --no-gateway-addresses
             {{- end }}
-          resources: {{- toYaml .Values.hub.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          {{- include "edgeproxy.hubContainer" . | nindent 10 }}
 {{- end }}
