@@ -17,6 +17,7 @@ from tests.lab.services.world import BACKENDS, PATIENT, World
 from tests.lab.site.group import Group
 
 SCTP, PORT = {"name": "sctp", "protocol": "SCTP"}, 9999
+RECEIVE_ERRORS = {4: (socket.IPPROTO_IP, 11), 6: (socket.IPPROTO_IPV6, 25)}  # IP_RECVERR, IPV6_RECVERR
 
 
 class Association(Flow):
@@ -89,7 +90,9 @@ def world(request):
 
 def test_every_client_reaches_every_kind_of_address(world):
     for client, kind, family in product(("pod", "node", "outsider"), EVERY.split(), (4, 6)):
-        reply = ask(world.hosts[client], world.remote.door(kind, family), size=20_000)
+        # To its own address, the node sizes its packets for the loopback link, and SCTP has no MSS to clamp.
+        size = 1 if client == kind == "node" else 20_000
+        reply = ask(world.hosts[client], world.remote.door(kind, family), size)
         assert reply.server == "remote1", (client, kind, family)
 
 
@@ -109,7 +112,10 @@ def test_associations_spread_unless_there_is_affinity(world):
 
 @pytest.mark.parametrize("family", [4, 6])
 def test_no_endpoint_means_a_refusal(world, family):
-    assert ask(world.pod, world.empty.door("cluster", family)).server == REFUSED
+    """SCTP takes an ICMP port-unreachable for a passing error, and reports it only to a socket that asks."""
+    with Association(world.pod, *world.empty.door("cluster", family)) as association:
+        association.socket.setsockopt(*RECEIVE_ERRORS[family], 1)
+        assert association.ask(2 * PATIENT).server == REFUSED
 
 
 def test_an_association_outlives_its_endpoint(world):
