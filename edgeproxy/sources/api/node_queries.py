@@ -5,7 +5,8 @@ some label value, and an unknown Node is in no narrow tier. So a watch with that
 enough: the server adds a Node to it, or takes one out, the moment that the Node is relabelled.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 
 from msgspec import structs
 
@@ -18,6 +19,10 @@ from edgeproxy.sources.decode import NODES
 
 MAX_SELECTORS = 12  # Each is a connection. Past this, one watch on every Node's metadata replaces them.
 _MAX_NAMED_GROUPS = 50  # Keeps a URL short.
+_MAX_NAMED_NODES = 200  # Likewise.
+
+_HOSTNAME = "kubernetes.io/hostname"
+_FIRST_TERM = re.compile(r"!(?P<absent>[^,]+)|(?P<key>[^ =]+)(?: in \((?P<values>[^)]+)\)|=(?P<value>[^,]*))")
 
 _PEER_MARKS = (names.RELAY, names.GATEWAY)
 _ALWAYS_KNOWN = frozenset({NODE, GROUP, CLUSTER})
@@ -71,6 +76,26 @@ def as_rows(queries: list[Query], own: Node, policy: Policy) -> list[Query]:
     first = queries[0]
     marked = (Query(NODES, f"{first.labels},{mark}=true", first.fields, True) for mark in _PEER_MARKS)
     return [*queries[1:], *marked, structs.replace(first, proves=(key, group))]
+
+
+def queries_for_changes(query: Query, members: Collection[Node]) -> list[Query]:
+    """Lists that stay empty until a Node joins `query`, or a member stops matching its first term.
+
+    They do not show a deleted Node, or one without a host name label. For many members there are none.
+    """
+    if len(members) > _MAX_NAMED_NODES:
+        return []
+    others = "".join(f",metadata.name!={escaped(node.name)}" for node in members)
+    joined = Query(NODES, query.labels, query.fields + others)
+    hosts = sorted({node.labels[_HOSTNAME] for node in members if node.labels.get(_HOSTNAME)})
+    term = _FIRST_TERM.match(query.labels)
+    if not (hosts and term):
+        return [joined]
+    if term["absent"]:
+        opposite = term["absent"]
+    else:
+        opposite = f"{term['key']} notin ({term['values'] or term['value']})"
+    return [joined, Query(NODES, f"{_HOSTNAME} in ({','.join(hosts)}),{opposite}", query.fields)]
 
 
 def _members(groups: list[str], keys: tuple[str, ...]) -> list[str]:

@@ -83,7 +83,6 @@ def short_pauses(monkeypatch):
         (cloud, "DENIED_RETRY_SECONDS", 0.5),
         (mirror, "RECOUNT_SECONDS", 0.3),
         (nodes, "POLL_SECONDS", 0.5),
-        (nodes, "POLL_SECONDS_PER_NODE", 0),
         (nodes, "LEAST_POLL_SECONDS", 0.2),
         (source, "REPLAY_SECONDS", 0.3),
         (source, "FIRST_PAUSE_SECONDS", 0.3),

@@ -30,6 +30,12 @@ class RealKubeEdge:
         self.url = f"{'https' if checks_tokens else 'http'}://127.0.0.1:10550"
         self._binaries, self._gates = Path(binaries), {"requireAuthorization": checks_tokens}
         self._helpers = []
+        counters = (
+            f"ip saddr {node.ip4} tcp dport 10000 counter; ip daddr {node.ip4} tcp sport 10000 counter;"
+        )
+        node.lab.router.nft(
+            f"table ip uplink-{node.name} {{ chain c {{ type filter hook forward priority 0; {counters} }}; }}"
+        )
         if checks_tokens:
             node.ip("link add edge-dummy0 up type bridge")
             signing = (
@@ -60,8 +66,8 @@ class RealKubeEdge:
 
     @property
     def uplink_bytes(self):
-        (link,) = json.loads(self.node.run("ip", "-json", "-statistics", "link", "show", "eth0"))
-        return link["stats64"]["rx"]["bytes"] + link["stats64"]["tx"]["bytes"]
+        counters = self.node.lab.router.run("nft", "list", "table", "ip", f"uplink-{self.node.name}")
+        return sum(map(int, re.findall(r"bytes (\d+)", counters)))
 
     def has_pushed(self, manifest):
         meta = manifest["metadata"]

@@ -46,8 +46,10 @@ def test_peers_come_and_go_and_none_is_ever_watched(api, kubeedge, start_feed, p
     feed = start_feed(kubeedge, platform=platform).wait_connected()
     assert feed.feed.status().platform == "kubeedge"
     assert feed.node_names() == {"here", "near", "far"}
-    api.apply(objects.node("near"), objects.node("new", "shop"))
-    feed.wait(lambda: feed.node_names() == {"here", "new", "far"}, "one Node to leave and one to join")
+    api.apply(objects.node("near"))
+    feed.wait(lambda: feed.node_names() == {"here", "far"}, "one Node to leave")
+    api.apply(objects.node("new", "shop"))
+    feed.wait(lambda: feed.node_names() == {"here", "new", "far"}, "one Node to join")
     api.delete(objects.node("near"))
     feed.wait(lambda: recorded_nodes(api), "this Node's record")
     assert recorded_nodes(api) == {"here"}
@@ -55,6 +57,24 @@ def test_peers_come_and_go_and_none_is_ever_watched(api, kubeedge, start_feed, p
         kubeedge.requests.count(("watch", "nodes", "")) + kubeedge.requests.count(("watch", "nodes", "here"))
         == 1
     )
+
+
+def test_a_peers_deletion_and_labels_come_with_the_next_whole_list(api, kubeedge, start_feed, monkeypatch):
+    monkeypatch.setattr(nodes, "MAX_LIST_SECONDS", 1)
+    api.apply(objects.node("near", "shop"), objects.node("doomed", "shop"))
+    feed = start_feed(kubeedge).wait_connected()
+    api.apply(objects.node("near", "shop", {"aisle": "7"}))
+    api.delete(objects.node("doomed"))
+    feed.wait(lambda: feed.node_names() == {"here", "near"}, "the deletion")
+    assert feed.store.node("near").labels["aisle"] == "7"
+
+
+def test_a_new_peer_is_looked_for_when_its_first_endpoint_appears(api, kubeedge, start_feed, monkeypatch):
+    monkeypatch.setattr(nodes, "POLL_SECONDS", 3600)
+    api.apply(in_group("till"))
+    feed = start_feed(kubeedge).wait_connected()
+    api.apply(objects.node("near", "shop"), slice_on("till", near=NEAR))
+    feed.wait_endpoints("till", {NEAR})
 
 
 def test_the_api_servers_service_has_its_true_address(either, start_feed):

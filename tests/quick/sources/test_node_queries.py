@@ -2,13 +2,16 @@
 
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeproxy.cluster.records import Node
 from edgeproxy.scope.policy import Policy
 from edgeproxy.scope.tiers import CLUSTER, GROUP, UNGROUPED, Place, Reach, Tier, admits, group_of
-from edgeproxy.sources.api.node_queries import MAX_SELECTORS, queries_for
+from edgeproxy.sources.api.listing import Query
+from edgeproxy.sources.api.node_queries import MAX_SELECTORS, queries_for, queries_for_changes
+from edgeproxy.sources.decode import NODES
 
 POLICY = Policy(group_labels=("first", "second"))
 LABELS = st.dictionaries(st.sampled_from(["first", "second", "rack"]), st.sampled_from(["", "a", "b"]))
@@ -53,3 +56,22 @@ def test_too_many_selectors_become_one_watch():
         Node("here", labels=labels), [Tier(Reach.LABEL, tuple(labels))], POLICY, everyone=False
     )
     assert query.metadata_only and not query.labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "left"),
+    [
+        ("site in (a,b),older notin (a,b)", "site notin (a,b)"),
+        ("example.com/aisle=7", "example.com/aisle notin (7)"),
+        ("site=", "site notin ()"),
+        ("!site,!older", "site"),
+        ("", None),
+    ],
+)
+def test_the_lists_that_show_who_has_joined_or_left(labels, left):
+    members = [Node("a1", labels={"kubernetes.io/hostname": "host-1"}), Node("bare")]
+    queries = queries_for_changes(Query(NODES, labels, "metadata.name!=here"), members)
+    assert [(each.labels, each.fields) for each in queries] == [
+        (labels, "metadata.name!=here,metadata.name!=a1,metadata.name!=bare"),
+        *([(f"kubernetes.io/hostname in (host-1),{left}", "metadata.name!=here")] if left else []),
+    ]

@@ -7,18 +7,19 @@ cloudcore takes that for the deletion of the watching node, and drops its connec
 import asyncio
 import time
 
-from edgeproxy.cluster.records import EndpointSlice, Record
+from edgeproxy.cluster.records import EndpointSlice, Node, Record
 from edgeproxy.cluster.store import Store
 from edgeproxy.sources.api.listing import Listing, Query
+from edgeproxy.sources.api.node_queries import queries_for_changes
 from edgeproxy.sources.api.reflector import Sink
 from edgeproxy.sources.decode import NODES, Item, number_of
 from edgeproxy.sources.platforms.edge import EdgeReflector
 from edgeproxy.sources.platforms.kubeedge.cloud import Cloud
 
 POLL_SECONDS = 45.0  # Then it waits for the next check of the cloud link, which makes about a minute.
-POLL_SECONDS_PER_NODE = 15.0  # A listed Node is about 7 KB, so this bounds the cost of a large group.
-MAX_POLL_SECONDS = 570.0
 LEAST_POLL_SECONDS = 5.0
+# A listed Node is about 7 KB, so a large group is listed less often.
+LIST_SECONDS, LIST_SECONDS_PER_NODE, MAX_LIST_SECONDS = 270.0, 30.0, 3600.0
 
 _MAX_STRANGERS = 10_000
 
@@ -55,13 +56,17 @@ class OwnNodeReflector(_NodeReflector):
 
 
 class NodePoller(_NodeReflector):
-    """It lists about once a minute, and sooner when endpoints first appear on a Node that is unknown."""
+    """It asks each minute whether a Node has joined or left, and lists them all if so, or every few minutes.
+
+    It asks at once when endpoints first appear on a Node that is unknown.
+    """
 
     def __init__(self, cloud: Cloud, query: Query, sink: Sink, store: Store) -> None:
         super().__init__(cloud, query, sink)
         self._store = store
-        self._due, self._due_at = asyncio.Event(), 0.0
-        self._strangers: set[str] = set()  # Unknown Nodes that have already caused a list.
+        self._members: list[Node] = []
+        self._due, self._poll_at, self._list_at = asyncio.Event(), 0.0, 0.0
+        self._strangers: set[str] = set()  # Unknown Nodes that have already caused a poll.
 
     async def run(self) -> None:
         self._store.observers.append(self._object_changed)
@@ -73,21 +78,31 @@ class NodePoller(_NodeReflector):
             self._store.observers.remove(self._object_changed)
 
     async def read_list(self, query: Query) -> Listing:
-        self._due.clear()
-        self._due_at = float("inf")
         listing = await super().read_list(query)
-        pause = max(POLL_SECONDS, POLL_SECONDS_PER_NODE * len(listing.items))
-        self._due_at = time.monotonic() + min(pause, MAX_POLL_SECONDS)
+        records = (record for item in listing.items.values() for record in item.records or ())
+        self._members = [record for record in records if isinstance(record, Node)]
+        pause = max(LIST_SECONDS, LIST_SECONDS_PER_NODE * len(self._members))
+        self._list_at = time.monotonic() + min(pause, MAX_LIST_SECONDS)
         return listing
 
     async def watch(self) -> None:
+        """Return when a list is due."""
         self.link.health.watching(self)
         self.version, self._failures = "", 0
-        await asyncio.sleep(LEAST_POLL_SECONDS)
-        await self._due.wait()
+        while True:
+            self._poll_at = time.monotonic() + POLL_SECONDS
+            await asyncio.sleep(LEAST_POLL_SECONDS)
+            await self._due.wait()
+            self._due.clear()
+            self._poll_at = float("inf")
+            if time.monotonic() >= self._list_at:
+                return
+            for query in queries_for_changes(self.query, self._members):
+                if (await self._cloud.read_list(query, self.sink.slim)).items:
+                    return
 
     def _link_checked(self, online: bool) -> None:
-        if not online or time.monotonic() >= self._due_at:
+        if not online or time.monotonic() >= self._poll_at:
             self._due.set()
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
