@@ -16,6 +16,7 @@ mount -t overlay etc -o "lowerdir=/etc,upperdir=$0/etc,workdir=$0/work" /etc
 account="$0/var/run/secrets/kubernetes.io/serviceaccount" && mkdir -p "$account" && cp "$1" "$account/ca.crt"
 mount --bind "$0/var" /var && shift && exec "$@"
 """
+_FORWARD = "type filter hook forward priority 0"
 _TOKEN = "/api/v1/namespaces/kubeedge/secrets/tokensecret"
 
 
@@ -30,12 +31,8 @@ class RealKubeEdge:
         self.url = f"{'https' if checks_tokens else 'http'}://127.0.0.1:10550"
         self._binaries, self._gates = Path(binaries), {"requireAuthorization": checks_tokens}
         self._helpers = []
-        counters = (
-            f"ip saddr {node.ip4} tcp dport 10000 counter; ip daddr {node.ip4} tcp sport 10000 counter;"
-        )
-        node.lab.router.nft(
-            f"table ip uplink-{node.name} {{ chain c {{ type filter hook forward priority 0; {counters} }}; }}"
-        )
+        counters = f"ip saddr {node.ip4} tcp dport 10000 counter; ip daddr {node.ip4} tcp sport 10000 counter"
+        node.lab.router.nft(f"table ip uplink-{node.name} {{ chain c {{ {_FORWARD}; {counters}; }}; }}")
         if checks_tokens:
             node.ip("link add edge-dummy0 up type bridge")
             signing = (
@@ -90,9 +87,7 @@ class RealKubeEdge:
     def cut(self):
         """With resets, so that edgecore notices at its next heartbeat."""
         rules = "tcp dport 10000 reject with tcp reset; tcp sport 10000 drop;"
-        self.node.lab.router.nft(
-            f"table inet cut {{ chain c {{ type filter hook forward priority 0; {rules} }}; }}"
-        )
+        self.node.lab.router.nft(f"table inet cut {{ chain c {{ {_FORWARD}; {rules} }}; }}")
         wait_for(lambda: not self._is_connected(), "edgecore to notice")
 
     def restore(self):

@@ -7,8 +7,9 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.traffic import ask, who_answers
-from edgeproxy.lab.waiting import wait_equal
-from tests.lab.kubeedge.asking import in_group
+from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab import release
+from tests.lab.kubeedge.asking import in_group, laptop, recorded_nodes, wait_pushed
 from tests.lab.sources.test_whole_agent import lookup, wait_answer, wait_cached
 
 pytestmark = pytest.mark.xdist_group("kubeedge")
@@ -45,6 +46,22 @@ def test_traffic_stays_in_the_group_and_moves_with_the_node(api, node, till, kub
     api.apply(objects.node(node, "plant"))
     wait_answer(client, TILL, "far")
     assert who_answers(client, TILL, 80) == {"far"}
+
+
+def test_an_upgrade_mends_what_the_first_release_left(api, lab, node, till, kubeedge):
+    client = node.pod("client")
+    node.start_agent(env=POD_VARIABLES | release.environment(lab))
+    wait_cached(node, "till-v4")
+    wait_pushed(kubeedge, objects.endpoint_slice("till", []))
+    api.apply(objects.node(node, "plant"))
+    wait_equal(lambda: recorded_nodes(api), {"here", "a2", "b1"})
+    wait_equal(lambda: who_answers(client, TILL, 80) & {"near", "far"}, set())
+
+    agent = node.start_agent(env=POD_VARIABLES)
+    wait_for(lambda: "took over" in agent.output(), "the handover", 60)
+    wait_answer(client, TILL, "far")
+    assert laptop(api, "kubeedge", "prune").returncode == 0
+    assert recorded_nodes(api) == {"here"}
 
 
 def test_a_reboot_serves_before_it_connects(node, till, kubeedge):

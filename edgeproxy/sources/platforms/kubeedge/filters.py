@@ -27,6 +27,10 @@ def is_filtered(service: Record | None) -> bool:
     )
 
 
+def filtered_services(store: Store) -> list[Key]:
+    return [key for key, service in store.services.items() if is_filtered(service)]
+
+
 def slice_of(item: Item) -> EndpointSlice | None:
     return item.records[0] if item.records and isinstance(item.records[0], EndpointSlice) else None
 

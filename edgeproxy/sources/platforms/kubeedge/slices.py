@@ -30,6 +30,8 @@ class SliceMirror(Mirror):
         was_legacy = any(object_key(key) != key for key in store.slices)
         super().__init__(cloud, ENDPOINTS if was_legacy else SLICES, sink)
         self._store = store
+        # The first release left this slice empty, and may have left others filtered for an earlier group.
+        self._must_refetch = any(not each.endpoints for each in store.slices_of(API_SERVER))
 
     async def prepare(self, cloud_version: int) -> None:
         await self.choose_resource()
@@ -54,6 +56,9 @@ class SliceMirror(Mirror):
 
     async def check(self) -> None:
         await super().check()
+        if self._must_refetch:
+            await self.refetch(filters.filtered_services(self._store))
+            self._must_refetch = False
         async with self._lock:  # cloudcore has caught up, and still has not pushed these.
             await self._fetch(list(self._ledger.provisional))
 

@@ -141,7 +141,7 @@ class MetaServerSource:
     async def _before_nodes_change(self, nodes: Collection[Node]) -> None:
         """The endpoints of a new group, or of a new member, must be held before they are wanted."""
         if self._store.synced and filters.joins_our_group(self._store, nodes):
-            filtered = [key for key, service in self._store.services.items() if filters.is_filtered(service)]
+            filtered = filters.filtered_services(self._store)
             await retrying(self._health, lambda: self._slices.refetch(filtered))
 
     @asynccontextmanager
