@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.hub.cloud import until, until_equal
+from tests.lab.hub.cloud import NAMESPACE, until, until_equal
 from tests.quick.hub.samples import application, gateway, node_group
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -64,3 +64,29 @@ def test_an_applications_gateway_keeps_its_address_through_an_update(cloud, name
     cloud.put(application(service, namespace=namespace))
     until(lambda: cloud.get(service)["spec"]["sessionAffinity"] == "ClientIP", "the update")
     assert given(cloud, service) == ("a=192.0.2.17", ["192.0.2.17"])
+
+
+def test_cleanup_clears_only_our_statuses_and_only_once_no_hub_runs(cloud):
+    def clean():
+        return cloud.netns.attempt(
+            "edgeproxy", "hub", "--cleanup", f"--kubeconfig={cloud.kubeconfig}", *lease
+        )
+
+    lease = (f"--lease-namespace={NAMESPACE}", "--lease-seconds=2")
+    manual, allocated, foreign = gateway("manual", "*=192.0.2.10"), gateway("allocated"), gateway("foreign")
+    foreign["spec"]["loadBalancerClass"] = "example.com/other"
+    for each in (node_group("a", "192.0.2.11"), manual, allocated, foreign):
+        cloud.put(each)
+    theirs = {"loadBalancer": {"ingress": [{"ip": "192.0.2.99", "ipMode": "VIP"}]}}
+    cloud.patch(foreign, {"status": theirs}, "/status")
+    until_equal(lambda: given(cloud, allocated), ("a=192.0.2.11", ["192.0.2.11"]))
+    refused = clean()
+    assert refused.returncode == 1 and "stop it first" in refused.stderr
+    assert given(cloud, manual) == ("*=192.0.2.10", ["192.0.2.10"])
+
+    assert cloud.hub.stop() == 0
+    assert clean().returncode == 0
+    statuses = [cloud.get(each)["status"] for each in (manual, allocated, foreign)]
+    assert statuses == [{"loadBalancer": {}}, {"loadBalancer": {}}, theirs]
+    cloud.start_hub()
+    until_equal(lambda: given(cloud, allocated), ("a=192.0.2.11", ["192.0.2.11"]))
