@@ -66,7 +66,8 @@ class Wire:
                 )
             self.sent += 1
         except OSError as error:
-            if error.errno in _NO_ROOM:
+            # EPERM: another program overwrote the hop's mark, and our own rule dropped the probe.
+            if error.errno in _NO_ROOM or (mark and error.errno == errno.EPERM):
                 self.void(probe)  # Any other error, such as a lost route, is as good as silence.
 
     def void(self, *probes: Probe) -> None:

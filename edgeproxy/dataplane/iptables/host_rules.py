@@ -20,6 +20,8 @@ def services_filter(marks: Marks) -> Table:
     return Table(
         {
             _VERDICTS: [
+                # wg-quick would drop a reset to its link's address, as coming from a stranger.
+                f"-o wg+ {refused} -m addrtype --src-type LOCAL -j REJECT",
                 # A reset, since the kernel limits the rate of ICMP errors.
                 f"-p tcp {refused} -j REJECT --reject-with tcp-reset",
                 f"{refused} -j REJECT",

@@ -31,6 +31,8 @@ def slot_key(slot: int) -> str:
 
 
 _HOP = "hop"
+# wg-quick drops a reset to its link's address, since that comes from the Service's. ICMP comes from the node.
+_REFUSE_IN_A_VPN = 'meta oifkind "wireguard" reject; meta oifkind "tun" reject'
 
 
 def nft_family(family: Family) -> str:
@@ -123,6 +125,7 @@ class Layout:
             {f"add element {self.table} {g}pods {{ {pods} }}" if pods else ""}
             table {self.table} {{
                 chain {g}refuse {{
+                    {_REFUSE_IN_A_VPN}
                     meta l4proto tcp reject with tcp reset
                     reject
                 }}

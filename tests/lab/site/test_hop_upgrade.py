@@ -4,11 +4,24 @@ import threading
 from contextlib import ExitStack
 
 from edgeproxy.lab.traffic import Flow
-from edgeproxy.lab.waiting import wait_equal
+from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import release
-from tests.lab.site.group import cut, peer_of, site_of
-from tests.lab.untidy.detection import detected
+from tests.lab.site.group import Group, cut, peer_of, site_of
+from tests.lab.untidy.detection import detected, real_kubernetes
 from tests.lab.untidy.hop_scenario import Ring
+
+
+def test_kubernetes_own_code_takes_the_releases_address_for_the_nodes_and_not_ours(lab):
+    """On a node with no default route of its own for IPv6, which `--node-ip ::` asks for."""
+    shop = Group(lab, "shop", "a b", routed=False)
+    node = shop.nodes[0]
+    shop.service()
+    node.ip("route delete default via fd00:1::1")
+    shop.start(node, env=release.environment(lab))
+    assert wait_for(lambda: detected(node)["kubelet", 6], "the tunnel") == real_kubernetes(node, 6)
+    shop.start(node)
+    wait_equal(lambda: detected(node)["kubelet", 6], None)
+    assert real_kubernetes(node, 6) == detected(node)["kubelet", 4] == node.ip4
 
 
 def test_open_flows_outlast_the_upgrade_of_each_node_and_its_undoing(lab):

@@ -53,6 +53,18 @@ def kubelet(node, links, family):
     return _first_address([link for link in tried if "UP" in link["flags"]], family)
 
 
+def real_kubernetes(node, family):
+    """What `kubelet` stands in for. kubeadm fills in a missing address by the same function."""
+    config = node.folder / "kubeadm.yaml"
+    config.write_text(
+        "apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\n"
+        f"localAPIEndpoint: {{advertiseAddress: '{'::' if family == 6 else '0.0.0.0'}'}}\n---\n"
+        "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nkubernetesVersion: v1.34.0\n"
+    )
+    filled_in = node.run("kubeadm", "config", "migrate", "--old-config", config)
+    return re.search(r"advertiseAddress: (\S+)", filled_in)[1]
+
+
 def _links(node):
     return {link["ifname"]: link for link in json.loads(node.run("ip", "-j", "address"))}
 
