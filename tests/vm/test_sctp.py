@@ -38,11 +38,12 @@ class Server:
             self.listeners.append(listener := pod.socket(family, socket.SOCK_STREAM, socket.IPPROTO_SCTP))
             listener.bind((address, PORT))
             listener.listen()
+            listener.settimeout(1)  # Closing it does not end an accept that is under way.
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
     def _accept(self, listener):
-        with suppress(OSError):
-            while True:
+        while listener.fileno() >= 0:
+            with suppress(OSError):
                 threading.Thread(target=self._answer, args=listener.accept(), daemon=True).start()
 
     def _answer(self, connection, client):
@@ -52,7 +53,6 @@ class Server:
 
     def close(self):
         for listener in self.listeners:
-            listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 
 
@@ -136,5 +136,8 @@ def test_an_association_takes_a_hop(lab):
             stack.enter_context(closing(Server(pod)))
             group.source.apply(*slices(service.name, [pod]))
         group.start()
-        for client, service, server in zip(reversed(pods), services, pods, strict=True):
-            wait_equal(lambda: ask(client, (service.ip4, 80), size=20_000).server, server.name)  # noqa: B023
+        group.wait_until_acquainted()
+        for size in (1, 20_000):  # The second is more than the tunnel takes in one packet.
+            ways = zip(reversed(pods), services, strict=True)
+            answers = [ask(client, (service.ip4, 80), size).server for client, service in ways]
+            assert answers == ["pod-a", "pod-b"], size

@@ -20,8 +20,12 @@ def tables(family: Family, hops: HopRules, marks: Marks) -> dict[str, Table]:
     flagged = f"-m connmark --mark {marks.hop_flag:#x}/{marks.hop_flag:#x}"
     from_here = f"-m conntrack --ctrepldst {own}"
     masks = f"--nfmask {mask} --ctmask {mask}"
-    # Replies are marked too, for the check of their reverse path.
-    restore = [f"{flagged} {from_here} -j CONNMARK --restore-mark {masks}"]
+    # Replies from the tunnel are marked too, for the check of their reverse path. This node's own ICMP errors
+    # count as replies, and must not be: they would take the hop, to whoever has the client's address there.
+    restore = [
+        f"{match} -j CONNMARK --restore-mark {masks}"
+        for match in (f"{flagged} {from_here} --ctdir ORIGINAL", f"-i {HOP_LINK} {flagged} {from_here}")
+    ]
     astray = f"{flagged} -m conntrack --ctstate DNAT --ctdir ORIGINAL -j {_ASTRAY}"
     unmark = f"-j MARK --set-xmark 0x0/{mask}"
     tunnel, leaving = f"-p udp -m udp --dport {HOP_PORT}", f"-o {HOP_LINK}"
