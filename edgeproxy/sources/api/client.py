@@ -1,7 +1,7 @@
 """Requests to whichever API server answers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from urllib.parse import urlencode
 
@@ -29,6 +29,7 @@ class Status(msgspec.Struct):
 class Client:
     def __init__(self, access: Access) -> None:
         self.access = access
+        self.default_query: Callable[[], Mapping[str, str]] = dict  # Asked anew for each request.
         self._preferred = ""  # The server to try first.
         self._busy: dict[Connection, bool] = {}  # Whether it carries a watch.
         self._idle: dict[Connection, asyncio.TimerHandle] = {}
@@ -47,6 +48,7 @@ class Client:
         headers = {"User-Agent": f"{product}/{__version__}", "Accept": accept, "Accept-Encoding": "gzip"}
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
+        query = {**self.default_query(), **query}
         target = f"{path}?{urlencode(query)}" if query else path
         connection = self._take_idle() or await self._connect(credentials)
         self._busy[connection] = "watch" in query

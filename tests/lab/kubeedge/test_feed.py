@@ -1,5 +1,7 @@
 """What the agent holds, through MetaServer's faults."""
 
+from contextlib import closing
+
 import pytest
 
 from edgeproxy.lab import objects
@@ -18,6 +20,7 @@ from tests.lab.kubeedge.asking import (
     wait_pushed,
 )
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, wait_changed, web
+from tests.lab.sources.relay import Relay
 
 pytestmark = pytest.mark.xdist_group("kubeedge")
 
@@ -75,6 +78,17 @@ def test_a_new_peer_is_looked_for_when_its_first_endpoint_appears(api, kubeedge,
     feed = start_feed(kubeedge).wait_connected()
     api.apply(objects.node("near", "shop"), slice_on("till", near=NEAR))
     feed.wait_endpoints("till", {NEAR})
+
+
+def test_no_two_requests_are_the_same(api, node, start_feed):
+    """MetaServer would give both one result, and a race between them can make that a failure for good."""
+    with closing(Relay(api, node, 10550)) as relay:
+        targets = []
+        relay.rule = lambda request: (targets.append(request.path), request.forward())
+        feed = start_feed(relay, token_file=api.token_file).wait_connected()
+        feed.wait(lambda: len(targets) > 40, "some rounds and polls")
+        feed.stop()
+    assert len(set(targets)) == len(targets)
 
 
 def test_the_api_servers_service_has_its_true_address(either, start_feed):

@@ -52,7 +52,7 @@ def test_as_the_node_each_missing_right_is_named_and_the_chart_grants_them(api, 
     assert "cloudHubAuthorization" in feed.wait_problem("ApiDenied", "to list namespaces").message
     everything = ["namespaces", "nodes", "endpoints"]
     api.grant(*role_for("partial", "Group", "system:nodes", [("", everything, ["list"])]))
-    feed.wait_problem("ApiDenied", "to watch namespaces")
+    feed.wait_problem("ApiDenied", "the right to watch")
     api.install_chart(AS_NODE)
     assert_follows(api, feed)
 

@@ -1,5 +1,6 @@
 """Requests that only count if the cloud answered them."""
 
+import random
 import time
 from collections.abc import Callable
 from urllib.parse import quote
@@ -47,6 +48,7 @@ class _Review(msgspec.Struct):
 class Cloud(CloudLink):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
+        link.client.default_query = _unique_options
         self._page_items = _FIRST_PAGE_ITEMS
         self._version, self._fresh_until = 0, 0.0
 
@@ -151,6 +153,15 @@ class Cloud(CloudLink):
         await self.version()
         await self.require("list", resource.path)
         return NotRelayedError(f"MetaServer does not relay the {resource.name} list; see cloudcore's log")
+
+
+def _unique_options() -> dict[str, str]:
+    """Identical requests share one result in MetaServer. After a race, that can be a failure that never ends.
+
+    The first option sets a list apart, and the second a write. Neither changes what they do.
+    """
+    number = random.randrange(10**6, 10**9)
+    return {"timeoutSeconds": str(number), "fieldManager": f"edgeproxy-{number}"}
 
 
 def _is_relayed(page: ListMeta, cloud_version: int) -> bool:

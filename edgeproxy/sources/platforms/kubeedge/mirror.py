@@ -22,7 +22,7 @@ RECOUNT_SECONDS = 1.0  # Time for an event that is on its way.
 MAX_REQUESTS = 30  # Past this many, one list is quicker: edgecore sends the cloud 30 messages a second.
 _MAX_DELETED = 10_000  # Past this many, a list is due, which lets the ledger forget them.
 _COUNTS = 3
-_WATCH_TIMEOUTS = (3600, 7200)  # Never reached. Watches with the same one would share one registration.
+_WATCH_TIMEOUTS = (3600, 10**6)  # Never reached. Watches with the same one would share one registration.
 
 
 class Mirror:
