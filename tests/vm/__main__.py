@@ -71,7 +71,8 @@ def run_tests(release, arguments):
     pytest = [sys.executable, "-m", "pytest", "-v", "--color=no", *_PLUGINS, *arguments]
     # pytest would enter the sandbox by itself, but only after half a minute of imports that it then repeats.
     sandbox = "import sys; from edgeproxy.lab import sandbox; sandbox.reenter(sys.argv[1:])"
-    command = f"modprobe br_netfilter && cd {shlex.quote(str(ROOT))} && "
+    # These load only when asked for, which a confined agent may not do. A node that needs them has them.
+    command = f"modprobe --all br_netfilter ip_tables ip6_tables && cd {shlex.quote(str(ROOT))} && "
     command += shlex.join([sys.executable, "-c", sandbox, *pytest])
     return guest.run(release, "amd64", folders, command, env, _limit())
 
