@@ -18,7 +18,7 @@ from edgeproxy.site.gateway.placement import Reach
 from edgeproxy.site.members import Member
 from edgeproxy.site.packets import socket_family
 
-_VRRP = 112
+_VRRP, _IP_PKTINFO = 112, 8
 _MARKER = 0x3F00  # Version 3, type 15, and the router id 0, which no router has.
 _HEADER = struct.Struct("!H?BB3x")  # The marker, whether to answer, and the numbers of MACs and routers.
 MAX_MACS = 8  # With the most routers, a report then still fits in what a socket filter keeps.
@@ -48,9 +48,12 @@ def unpack(packet: bytes) -> tuple[Report, bool] | None:
 
 
 class LinkReports:
-    def __init__(self, own_report: Callable[[], Report], changed: Callable[[], None]) -> None:
+    def __init__(
+        self, own_report: Callable[[], Report], changed: Callable[[], None], arrived_by: Callable[[int], None]
+    ) -> None:
+        """`arrived_by` is told the index of the link by which each IPv4 report has come."""
         self.by_member: dict[str, Report] = {}  # The last of each, which stands while it is silent.
-        self._own_report, self._changed = own_report, changed
+        self._own_report, self._changed, self._arrived_by = own_report, changed, arrived_by
         self._socket: socket.socket | None = None
         self._source = ""
         self._names: dict[str, str] = {}  # By address.
@@ -83,6 +86,8 @@ class LinkReports:
         try:
             filters.accept_only(sock, {0: _MARKER}, after_ipv4_header=family == 4)
             sock.bind((source, 0))
+            if family == 4:
+                sock.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
         except OSError:
             sock.close()
             raise
@@ -95,12 +100,17 @@ class LinkReports:
                 self._socket.sendto(packet, (to, 0))
 
     def _receive(self, sock: socket.socket) -> None:
-        for packet, sender in filters.drain(sock):
-            start = (packet[0] & 0x0F) * 4 if sock.family == socket.AF_INET else 0
-            if (name := self._names.get(sender)) and (read := unpack(packet[start:])):
-                report, wants_answer = read
-                if wants_answer:
-                    self._send(pack(self._own_report(), False), sender)
-                if self.by_member.get(name) != report:
-                    self.by_member[name] = report
-                    self._changed()
+        try:
+            packet, extras, _, (sender, *_) = sock.recvmsg(256, socket.CMSG_SPACE(12))
+        except OSError:
+            return
+        start = (packet[0] & 0x0F) * 4 if sock.family == socket.AF_INET else 0
+        if (name := self._names.get(sender)) and (read := unpack(packet[start:])):
+            report, wants_answer = read
+            for _, _, packet_info in extras:
+                self._arrived_by(struct.unpack_from("I", packet_info)[0])
+            if wants_answer:
+                self._send(pack(self._own_report(), False), sender)
+            if self.by_member.get(name) != report:
+                self.by_member[name] = report
+                self._changed()

@@ -56,7 +56,7 @@ class Gateways:
         self._warned: set[ObjectRef] = set()
         self._wakeup, self._look_now, self._listen_now = Wakeup(), Wakeup(), Wakeup()
         self._hearing = hearing.Hearing()
-        self._reports = LinkReports(self._own_report, self._wakeup)
+        self._reports = LinkReports(self._own_report, self._wakeup, self._report_arrived_by)
         self._watch = Watch()
         self._holder = Holder(context, self._wakeup, lambda what, link: self._watch.lan(link).announce(what))
         context.store.observers.append(self._object_changed)
@@ -164,6 +164,16 @@ class Gateways:
             hindered = link_obstacle(each, self._reports.reaches(self._ids[address]), self._roster.peers)
             routers[self._ids[address]] = lan if hindered else lan | Reach.SERVES
         return Report(frozenset(link.mac for link in self._links.values()), routers)
+
+    def _report_arrived_by(self, index: int) -> None:
+        """Two links on one LAN both answer ARP, but keepalived hears only the one with the Node's address.
+
+        A member that sends to the other is told better, or this node would win beside the true holder.
+        """
+        own, link = self._roster.own, self._own_link
+        if own and link and link.mac and link.index != index and not self._cut_off:
+            with suppress(OSError):
+                self._watch.lan(link).announce(own.address)
 
     def _reported_macs(self) -> dict[bytes, str]:
         theirs = {mac: name for name, report in self._reports.by_member.items() for mac in report.macs}

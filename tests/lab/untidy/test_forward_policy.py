@@ -67,18 +67,22 @@ def test_service_traffic_passes_and_nothing_else_does(lab, manifests, backend, f
     assert "-P FORWARD DROP" in node.run(f"iptables-{flavour}", "-S")
 
 
-@pytest.mark.parametrize("flavour", ["nft", "legacy"])
-def test_a_firewall_that_comes_later_is_followed(lab, manifests, flavour):
-    world = World(lab, manifests)
+def test_a_firewall_that_comes_later_is_followed(lab, manifests):
+    """In both flavours at once, so each must be opened."""
+    world, flavours = World(lab, manifests), ("nft", "legacy")
     node, spread, local = world.node, world.service("remote1"), world.service("local1", **ETP)
     world.start("nftables")
-    assert not node.run(f"iptables-{flavour}-save"), "a host with no iptables rules gets none"
-    node.run(f"iptables-{flavour}", "-P", "INPUT", "DROP")
-    in_both_families(node, flavour, "-P FORWARD DROP")
+    for flavour in flavours:
+        assert not node.run(f"iptables-{flavour}-save"), "a host with no iptables rules gets none"
+    for flavour in flavours:
+        node.run(f"iptables-{flavour}", "-P", "INPUT", "DROP")
+        in_both_families(node, flavour, "-P FORWARD DROP")
     check_from_outside(world, spread, "remote1")
     assert "localEndpoints" in world.outsider.run("curl", "-sm5", f"http://{node.ip4}:{local.health_port}")
     # A reload, to rules that end as those of Red Hat's iptables-services do.
-    in_both_families(node, flavour, "-F", "-P FORWARD ACCEPT", "-P INPUT ACCEPT", "-A FORWARD -j REJECT")
+    for flavour in flavours:
+        in_both_families(node, flavour, "-F", "-P FORWARD ACCEPT", "-P INPUT ACCEPT", "-A FORWARD -j REJECT")
     check_from_outside(world, local, "local1")
-    in_both_families(node, flavour, "-D FORWARD -j REJECT")
-    wait_for(lambda: not ours(node, flavour), "our chains to go")
+    for flavour in flavours:
+        in_both_families(node, flavour, "-D FORWARD -j REJECT")
+    wait_for(lambda: not any(ours(node, flavour) for flavour in flavours), "our chains to go")

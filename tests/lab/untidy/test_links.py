@@ -1,9 +1,12 @@
 """Services on a node whose address is on a bridge, a bond, a VLAN or a macvlan, or that has two links."""
 
+import re
+
 import pytest
 
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.network import Lab
+from tests.lab.admin.operating import report
 from tests.lab.services.scenarios import SCENARIOS
 from tests.lab.services.test_parity import test_scenario as check_scenario
 from tests.lab.services.world import BACKENDS, World
@@ -18,6 +21,16 @@ CHOSEN = (
     "external policy",
     "source ranges shut out",
 )
+
+
+def follow_the_doctor(node):
+    def findings():
+        found = report(node, "doctor")["findings"]
+        return [each for each in found if each["check"] == "bridge-netfilter" and each["result"] != "ok"]
+
+    for finding in findings():
+        node.run("sh", "-ec", re.search("`(.*)`", finding["remedy"])[1])
+    assert not findings()
 
 
 @pytest.mark.parametrize("proxy", [*BACKENDS[:2], "kube-proxy"])
@@ -36,6 +49,6 @@ def test_services_work_as_on_a_plain_link(request, shape, proxy):
         if shape == "bridge":
             world.prepared["external policy"].reaches(world.outsider, "local1", "node")
             world.prepared["masquerade"].reaches(world.outsider, "silent", "node")
-            filter_only_the_pod_bridge(world.node)
+            (filter_only_the_pod_bridge if proxy == "kube-proxy" else follow_the_doctor)(world.node)
         for name in CHOSEN:
             check_scenario(world, name)
