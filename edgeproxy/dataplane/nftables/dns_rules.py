@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from edgeproxy.dataplane.model import CHECK_PORTS, DnsListener
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
+# A chain whose hook or priority changes needs a new name. Otherwise an upgrade must delete the whole table.
 HOOKS = {
-    "dns-prerouting": "filter hook prerouting priority raw",
+    "dns-raw-prerouting": "filter hook prerouting priority raw",
     # A port is rewritten after every other chain on the way in, and before them on the way out. So firewalls,
     # network policies and conntrack see only port 53.
     "dns-input": "filter hook input priority 300",
-    "dns-output": "filter hook output priority -310",
+    "dns-raw-output": "filter hook output priority -310",
     # Ahead of the Services' chains: the first translation of a flow is the one that counts.
     "dns-nat-prerouting": "nat hook prerouting priority -111",
     "dns-nat-output": "nat hook output priority -111",
@@ -36,7 +37,7 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
             chains[hook] = [*chains.pop(hook, []), f"{match} jump {chain}"]
 
     not_ours = [f"iifname {each} return" for each in outside]
-    for tracked, kind, prefix in ((False, "untrack", "dns"), (True, "translate", "dns-nat")):
+    for tracked, kind, prefix in ((False, "untrack", "dns-raw"), (True, "translate", "dns-nat")):
         chosen = [each for each in listeners if each.tracked == tracked]
         from_pods = [rule for each in chosen for rule in _take_from_pods(ip, each)]
         hang(f"{prefix}-prerouting", query, f"dns-{kind}", from_pods, not_ours)
@@ -46,7 +47,7 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
     arriving += [rule for each in listeners if each.rewritten for rule in _rewrite_query(ip, each)]
     hang("dns-input", f"th dport {ports} {transports} {ip} daddr {ours}", "dns-query", arriving)
     leaving = [rule for each in listeners for rule in _reply(ip, each)]
-    hang("dns-output", f"th sport {ports} {transports} {ip} saddr {ours}", "dns-reply", leaving)
+    hang("dns-raw-output", f"th sport {ports} {transports} {ip} saddr {ours}", "dns-reply", leaving)
     return chains
 
 
