@@ -75,6 +75,9 @@ class Machine:
             (self.disk / "log" / log).touch()
 
     def power_on(self):
+        # Conntrack's size is the whole machine's. Go on only if the kernel keeps it from this node's pods.
+        sizes = (f"/proc/sys/net/netfilter/nf_conntrack_{name}" for name in ("max", "buckets"))
+        assert self.node.run("stat", "--format=%a", *sizes).split() == ["444", "444"], "the kernel is too old"
         self.node.replug()
         self.node.sysctl({f"net.bridge.bridge-nf-call-{name}": 1 for name in ("iptables", "ip6tables")})
         variables = {

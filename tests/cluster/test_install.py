@@ -104,6 +104,9 @@ def test_an_upgrade_from_the_last_release_loses_nothing(cluster, stock, reader):
     for node in NODES:
         status = cluster.ask_agent(node, "status")
         assert (status["backend"], status["problems"]) == ("nftables", [])
+    for name in (each["metadata"]["name"] for each in agents):
+        log = cluster.api.kubectl("logs", "--namespace=kube-system", name)
+        assert "took over" in log and "someone else changed" not in log
     stock.wait_served(IN_GROUP)
 
     reader.follow(PAGE, "Uninstall")
@@ -113,9 +116,6 @@ def test_an_upgrade_from_the_last_release_loses_nothing(cluster, stock, reader):
 def test_a_release_for_each_kind_of_node(cluster, stock, reader):
     """Each back end, a hop between two of them, and the node's sysctls, all from the confined pod."""
     a1, a2, b1 = (cluster.machines[name].node for name in NODES)
-    # The table's size is the whole machine's. Go on only if the kernel keeps it from nodes like these.
-    for name in ("max", "buckets"):
-        assert a1.run("stat", "--format=%a", f"/proc/sys/net/netfilter/nf_conntrack_{name}") == "444\n"
     a1.sysctl({"net.ipv4.ip_forward": 0})
     for here, there in ((a1, a2), (a2, a1)):
         here.ip(

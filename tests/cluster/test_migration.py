@@ -74,7 +74,7 @@ def test_beside_kube_proxy_only_scoped_services_change(cluster, stock, reader):
     reader.follow("install.md", "Put nodes in groups")
     reader.type(
         "helm install edgeproxy daemonset/chart -n kube-system --set apiServers={$API_SERVER}"
-        " --values daemonset/values/beside-kube-proxy.yaml"
+        " --values daemonset/values/beside-kube-proxy.yaml --set setSysctls=true"
     )
     start_coredns(cluster, reader)
     assert complaints(cluster.exec(cluster.agent_on("a1"), "edgeproxy", "doctor")) == set()
