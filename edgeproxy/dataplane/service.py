@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane import backends
@@ -177,6 +178,7 @@ class Dataplane:
         began, planner = time.monotonic(), self._planner
         planner.follow_setting()
         has_state = self._context.view.complete and self._knows_hops and self._host.known
+        has_state = has_state and not (self._dns_goes_first and self.dns.rules() is None)
         while has_state and planner.dirty:
             planner.plan(_PLAN_BATCH)
             if planner.dirty:
@@ -208,6 +210,11 @@ class Dataplane:
         if has_state:
             self._tried.set()
         return all(written.values()) and has_addresses
+
+    @property
+    def _dns_goes_first(self) -> bool:
+        """A predecessor may keep tracked queries from kube-dns's pods by its Services' rules alone."""
+        return self._context.config.dns.conntrack and not self.programmed
 
     def _primary_family(self) -> Family:
         api_server = self._context.store.services.get(API_SERVER)
@@ -244,6 +251,9 @@ class Dataplane:
         wrote = False
         if rules:
             writer.write_new_hops(rules)
+        if rules and self._dns_goes_first:
+            with suppress(BackendError):  # The second write will tell, once the frontends are served.
+                writer.write_host_rules(rules)
         if has_state:
             wrote = writer.write_frontends(
                 [cidr for cidr in self._planner.setting.pod_cidrs if family_of(cidr) == family]

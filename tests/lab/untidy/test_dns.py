@@ -176,12 +176,13 @@ def test_each_link_is_judged_by_itself_and_no_query_is_lost_at_the_start(shop, f
 
 
 def test_a_firewall_that_drops_only_the_replies(shop):
+    shop.manifests.apply(objects.node(shop.node) | {"spec": {}})  # With no pod range, as under some plugins.
     shop.node.nft(
         "table inet wall { chain outbound { type filter hook output priority 0;"
         " oifname cni0 meta l4proto { tcp, udp } ct state != established drop; }; }"
     )
     shop.start()
-    assert answers(shop.pod) == CENTRAL
+    assert answers(shop.pod) == answers(shop.node) == CENTRAL
     shop.node.run("sh", "-ec", remedy(shop.errors()["dns-path"]))
     assert not shop.errors()
     wait_answers(shop.pod, OURS)
@@ -193,14 +194,14 @@ def test_a_path_that_cannot_be_checked_is_taken_and_reported(shop):
     assert "DnsPathUnchecked" in str(report(shop.node, "status")["problems"])
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
-def test_the_takeover_passes_from_the_last_release_and_on_with_no_query_lost(shop, backend):
+@pytest.mark.parametrize("flags", ["nftables", "iptables", "nftables --dns-conntrack"])
+def test_the_takeover_passes_from_the_last_release_and_on_with_no_query_lost(shop, flags):
     untouched = detected(shop.node)
-    old = shop.start(backend, env=release.environment(shop.lab))
+    old = shop.start(*flags.split(), env=release.environment(shop.lab))
     wait_answers(shop.pod, OURS)
     with Steady(lambda: str(answers(shop.pod)), lambda: str(answers(shop.node))) as traffic:
         for _ in range(2):
-            new = shop.start(backend)
+            new = shop.start(*flags.split())
             old.stop()
             traffic.go_on()
             old = new
