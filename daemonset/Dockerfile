@@ -31,6 +31,8 @@ COPY pyproject.toml requirements-dev.txt daemonset/install-libraries.sh ./
 RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
     && sh install-libraries.sh "$TARGETARCH"
+# PyYAML names its module after the builder's processor, even when it is cross-compiled.
+RUN if [ "$TARGETARCH" = arm ]; then cd /opt/edgeproxy/lib/python3*/site-packages/yaml && mv _yaml.*.so _yaml.so; fi
 COPY README.md ./
 COPY edgeproxy edgeproxy
 RUN /opt/pip/bin/pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir dist . \

@@ -18,7 +18,7 @@ def demo(shell: bool) -> None:
     It all happens in private namespaces, which vanish when it ends.
     """
     if not sandbox.inside():
-        needed = {"ip": "iproute2", "nft": "nftables"} | (
+        needed = {"ip": "iproute2", "nft": "nftables", "mount": "mount"} | (
             {"curl": "curl", "dig": "dnsutils"} if shell else {}
         )
         if missing := [

@@ -64,8 +64,8 @@ mount -t devpts pts dev/pts
 ln -s /proc/self/fd dev/fd
 ln -s /proc/self/fd/0 dev/stdin
 cp /bin/busybox busybox
-# An image has no modprobe, so the kernel loads modules by busybox's.
-[ -L usr/sbin/modprobe ] || ln -s /busybox usr/sbin/modprobe
+# An image lacks these. The kernel needs the first, and the demo the second.
+for tool in usr/sbin/modprobe usr/bin/mount; do [ -L $tool -o -e $tool ] || ln -s /busybox $tool; done
 exec switch_root /root /busybox sh -c \\
     'echo "Linux $(/busybox uname -rm)"; /bin/sh /result/job </dev/null; echo $? >/result/status; /busybox poweroff -f'
 """  # noqa: E501
