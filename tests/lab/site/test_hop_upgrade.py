@@ -11,6 +11,11 @@ from tests.lab.untidy.detection import detected, real_kubernetes
 from tests.lab.untidy.hop_scenario import Ring
 
 
+def table_of(node):
+    """Its first line, which has the kernel's number for it."""
+    return node.run("nft", "--handle", "list", "table", "ip", "edgeproxy-node").partition("\n")[0]
+
+
 def test_kubernetes_own_code_takes_the_releases_address_for_the_nodes_and_not_ours(lab):
     """On a node with no default route of its own for IPv6, which `--node-ip ::` asks for."""
     shop = Group(lab, "shop", "a b", routed=False)
@@ -50,7 +55,9 @@ def test_open_flows_outlast_the_upgrade_of_each_node_and_its_undoing(lab):
             ask_all()
 
         ask_all()
+        table = table_of(ring.nodes[0])
         replace(ring.nodes[0])
+        assert table_of(ring.nodes[0]) == table, "the table was made anew, which leaves a gap"
         ring.wait_until_hops_work()
         with cut(*ring.nodes[:2]):  # The release relays, and is at the far end.
             wait_equal(
