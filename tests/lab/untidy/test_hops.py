@@ -155,6 +155,19 @@ def test_udp_reaches_a_server_on_another_nodes_own_network(ring):
     wait_for(lambda: ask_plain_udp_server(pod, service.ip4, node, 5140), "a reply")
 
 
+def test_the_nodes_own_icmp_errors_reach_the_client_and_take_no_hop(ring):
+    """They belong to the hop's flow, and the far node may have a pod with the client's address."""
+    for pod, service in zip(ring.pods, ring.services, strict=True):
+        for address, level, path_mtu in (
+            (service.ip4, socket.IPPROTO_IP, 14),
+            (service.ip6, socket.IPPROTO_IPV6, 24),
+        ):
+            with Flow(pod, address, 80, "udp") as flow:
+                assert flow.ask(5).client
+                flow.ask(0.1, 1440)
+                wait_equal(lambda: flow.socket.getsockopt(level, path_mtu), 1450)  # noqa: B023
+
+
 def test_hops_work_with_no_route_that_covers_the_far_pod(ring):
     """As when the default route goes with the uplink."""
     far = ring.nodes[1]
