@@ -82,9 +82,18 @@ def test_a_new_peer_is_looked_for_when_its_first_endpoint_appears(api, kubeedge,
 
 def test_no_two_requests_are_the_same(api, node, start_feed):
     """MetaServer would give both one result, and a race between them can make that a failure for good."""
+    targets = []
+
+    def serve(request):
+        targets.append(request.path)
+        if request.is_watch:
+            request.start()
+            request.wait_for_hang_up(60)
+        else:
+            request.forward()
+
     with closing(Relay(api, node, 10550)) as relay:
-        targets = []
-        relay.rule = lambda request: (targets.append(request.path), request.forward())
+        relay.rule = serve
         feed = start_feed(relay, token_file=api.token_file).wait_connected()
         feed.wait(lambda: len(targets) > 40, "some rounds and polls")
         feed.stop()
