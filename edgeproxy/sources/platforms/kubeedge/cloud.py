@@ -14,7 +14,7 @@ from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, 
 from edgeproxy.sources.api.framing import ListMeta
 from edgeproxy.sources.api.listing import Listing, Query, read_page
 from edgeproxy.sources.api.reflector import Link
-from edgeproxy.sources.decode import UNREADABLE, Item, Resource, number_of
+from edgeproxy.sources.decode import NAMESPACES, UNREADABLE, Item, Resource, number_of
 from edgeproxy.sources.platforms.edge import CloudLink
 
 RELAY_SECONDS = 10.0  # MetaServer waits this long for the cloud, and then answers from its rows.
@@ -64,7 +64,7 @@ class Cloud(CloudLink):
                 " bindings, which the chart grants when apiServers is https"
             ) from None
         except LinkError:
-            await self.require("list", "/api/v1/namespaces")  # A denial looks like an outage.
+            await self.require("list", NAMESPACES.path)  # A denial looks like an outage.
             raise
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return self._version

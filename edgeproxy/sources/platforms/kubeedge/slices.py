@@ -18,9 +18,8 @@ from edgeproxy.sources.platforms.kubeedge.ledger import Ledger
 from edgeproxy.sources.platforms.kubeedge.mirror import MAX_REQUESTS, Mirror
 
 _GETS_AT_ONCE = 4  # Enough for edgecore's 30 messages a second, and few enough to cross a thin link in time.
-_GETS_BETWEEN_CHECKS = (
-    60  # They end well within the 30 s for which edgecore stays offline once it is cut off.
-)
+# This many end well within the 30 s for which edgecore stays offline once it is cut off.
+_GETS_BETWEEN_CHECKS = 60
 
 log = logging.getLogger("edgeproxy")
 
