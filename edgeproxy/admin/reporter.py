@@ -11,7 +11,7 @@ from edgeproxy.admin import verdicts
 from edgeproxy.admin.doctor.evidence import AddressCensus, ClusterEvidence
 from edgeproxy.admin.reports import EndpointVerdict, Explanation, ServiceList, ServiceSummary, State
 from edgeproxy.cluster.records import Key
-from edgeproxy.dataplane.frontends import Setting, frontends_for, setting_of, why_left_alone
+from edgeproxy.dataplane.frontends import NodeSetup, frontends_for, setup_of, why_left_alone
 from edgeproxy.dataplane.model import Frontend
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
@@ -33,36 +33,36 @@ class Reporter:
 
     async def services(self) -> ServiceList:
         self._require_state()
-        setting, summaries = setting_of(self._context), []
+        setup, summaries = setup_of(self._context), []
         async for scoped in self._each_service():
-            judged = verdicts.judge_endpoints(self._view, scoped, self._frontends(scoped, setting))
-            summaries.append(self._summary(scoped, judged, setting))
+            judged = verdicts.judge_endpoints(self._view, scoped, self._frontends(scoped, setup))
+            summaries.append(self._summary(scoped, judged, setup))
         return ServiceList(self._context.config.node_name, self._view.here.group or None, summaries)
 
     def explain(self, key: Key) -> Explanation:
         from edgeproxy.dns.explain import answers_for  # An agent under --no-dns need not carry the zone.
 
         self._require_state()
-        view, config, setting = self._view, self._context.config, setting_of(self._context)
+        view, config, setup = self._view, self._context.config, setup_of(self._context)
         if (scoped := view.services.get(key)) is None:
             raise FatalError(self._why_missing(key))
-        frontends = self._frontends(scoped, setting)
+        frontends = self._frontends(scoped, setup)
         judged = verdicts.judge_endpoints(view, scoped, frontends)
         subject = f"Service {'/'.join(key)}"
         reported = [problem.message for problem in self._context.problems if problem.subject == subject]
         return Explanation(
             config.node_name,
             view.here.group or None,
-            self._summary(scoped, judged, setting),
+            self._summary(scoped, judged, setup),
             scoped.scope.origin,
             warnings=tuple(dict.fromkeys((*scoped.scope.warnings, *reported))),
             endpoints=sorted(judged, key=lambda each: (not each.kept, each.node or "", each.address)),
-            routes=verdicts.routes_of(frontends, setting.dns_addresses),
+            routes=verdicts.routes_of(frontends, setup.dns_addresses),
             dns=answers_for(view, config.dns.cluster_domain, key) if config.dns.enabled else None,
         )
 
     async def census(self) -> Census:
-        dns_addresses = setting_of(self._context).dns_addresses
+        dns_addresses = setup_of(self._context).dns_addresses
         counts: Counter[State] = Counter()
         degraded: list[tuple[str, State]] = []
         async for scoped in self._each_service():
@@ -78,7 +78,7 @@ class Reporter:
         census = AddressCensus(self._view)
         async for scoped in self._each_service():
             census.count(scoped.service.key)
-        return census.evidence(setting_of(self._context).dns_addresses)
+        return census.evidence(setup_of(self._context).dns_addresses)
 
     async def _each_service(self) -> AsyncIterator[ScopedService]:
         for index, key in enumerate(sorted(self._view.services)):
@@ -87,23 +87,23 @@ class Reporter:
             if scoped := self._view.services.get(key):
                 yield scoped
 
-    def _frontends(self, scoped: ScopedService, setting: Setting) -> Sequence[Frontend]:
+    def _frontends(self, scoped: ScopedService, setup: NodeSetup) -> Sequence[Frontend]:
         if self._frontends_of:
             return self._frontends_of(scoped.service.key)
-        return frontends_for(scoped, setting)
+        return frontends_for(scoped, setup)
 
     def _summary(
-        self, scoped: ScopedService, judged: list[EndpointVerdict], setting: Setting
+        self, scoped: ScopedService, judged: list[EndpointVerdict], setup: NodeSetup
     ) -> ServiceSummary:
-        state = verdicts.state_of(self._view, scoped, setting.dns_addresses)
-        return verdicts.summarise(scoped, state, judged, self._left_alone(scoped, setting))
+        state = verdicts.state_of(self._view, scoped, setup.dns_addresses)
+        return verdicts.summarise(scoped, state, judged, self._left_alone(scoped, setup))
 
-    def _left_alone(self, scoped: ScopedService, setting: Setting) -> str | None:
+    def _left_alone(self, scoped: ScopedService, setup: NodeSetup) -> str | None:
         if not scoped.service.cluster_ips:
             return None  # It is only a name, which no proxy would program.
         if self._frontends_of and self._frontends_of(scoped.service.key):
             return None  # Only the agent knows its gateways, which it serves under --manage scoped too.
-        return why_left_alone(scoped, setting)
+        return why_left_alone(scoped, setup)
 
     def _require_state(self) -> None:
         if not self._view.complete:

@@ -21,7 +21,7 @@ from edgeproxy.admin.mistakes import report_unreadable_scopes
 from edgeproxy.admin.reporter import Census, Reporter
 from edgeproxy.admin.reports import Explanation, ProblemReport, SourceReport, Status
 from edgeproxy.cluster.records import KINDS, Key
-from edgeproxy.dataplane.frontends import setting_of
+from edgeproxy.dataplane.frontends import setup_of
 from edgeproxy.runtime import http
 from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.context import Context
@@ -154,7 +154,7 @@ class Admin:
                 source.description, source.platform, source.connected, source.from_cache, source.age_seconds
             ),
             backend=self._dataplane.backend_name or None,
-            dns_addresses=setting_of(context).dns_addresses,
+            dns_addresses=setup_of(context).dns_addresses,
             objects={kind.__name__: len(context.store.table(kind)) for kind in KINDS},
             services=census.by_state,
             site=self._site.status() if self._site else None,

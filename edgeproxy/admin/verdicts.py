@@ -7,7 +7,7 @@ from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
 from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
-from edgeproxy.scope.observations import EndpointId
+from edgeproxy.scope.findings import EndpointId
 from edgeproxy.scope.tiers import Place, Reach, format_tiers
 from edgeproxy.scope.view import View
 
@@ -152,9 +152,9 @@ def _outside_scope(place: Place) -> str:
 
 def routes_of(frontends: Sequence[Frontend], dns_addresses: tuple[str, ...]) -> list[Route]:
     routes = []
-    for frontend in sorted(frontends, key=lambda each: (not each.is_cluster_ip, each.door)):
-        if frontend.door.port == DNS_PORT and frontend.door.address in dns_addresses:
-            routes.append(Route(str(frontend.door), "cluster", "answer"))
+    for frontend in sorted(frontends, key=lambda each: (not each.is_cluster_ip, each.vip)):
+        if frontend.vip.port == DNS_PORT and frontend.vip.address in dns_addresses:
+            routes.append(Route(str(frontend.vip), "cluster", "answer"))
             if isinstance(frontend.action, Balance):
                 routes.append(_route(frontend, frontend.action, outside=True))
             continue
@@ -167,7 +167,7 @@ def routes_of(frontends: Sequence[Frontend], dns_addresses: tuple[str, ...]) -> 
 def _route(frontend: Frontend, action: Action, outside: bool) -> Route:
     balance = action if isinstance(action, Balance) else None
     return Route(
-        str(frontend.door),
+        str(frontend.vip),
         "outside" if outside else "all" if frontend.outside is None else "cluster",
         "balance" if isinstance(action, Balance) else action.value,
         tuple(

@@ -12,7 +12,7 @@ from edgeproxy.admin.doctor.findings import Finding
 from edgeproxy.admin.doctor.gather import look_at_host, look_at_process
 from edgeproxy.admin.local_socket import NoAgentError, Question, ask
 from edgeproxy.admin.reporter import Reporter
-from edgeproxy.cli import flags, tables, vantage
+from edgeproxy.cli import flags, node_view, tables
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.problems import Problem
 
@@ -44,10 +44,10 @@ def doctor(**given: Any) -> int:
 def _in_place_of_agent(given: dict[str, Any]) -> AgentEvidence:
     config = flags.to_config(given)
     evidence = AgentEvidence(False, config, look_at_process(config))
-    if not vantage.has_source(given):
+    if not node_view.has_source(given):
         return evidence
     try:
-        context = vantage.read_cluster(config)
+        context = node_view.read_cluster(config)
     except FatalError as error:
         return structs.replace(evidence, problems=(Problem("SourceUnreadable", "the source", str(error)),))
     return structs.replace(evidence, cluster=asyncio.run(Reporter(context).cluster_evidence()))

@@ -7,7 +7,7 @@ import click
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reporter import Reporter
 from edgeproxy.admin.reports import Explanation, Route
-from edgeproxy.cli import tables, vantage
+from edgeproxy.cli import node_view, tables
 from edgeproxy.cli.status import print_gateways
 
 _SHOWN_TARGETS = 4
@@ -24,7 +24,7 @@ _STATES = {
 
 @click.command()
 @click.argument("service", metavar="NAMESPACE/NAME")
-@vantage.any_node
+@node_view.any_node
 def explain(service: str, **given: Any) -> None:
     """Show why a Service's traffic goes where it does.
 
@@ -34,7 +34,7 @@ def explain(service: str, **given: Any) -> None:
     namespace, name = service.split("/", 1) if "/" in service else ("default", service)
     if not namespace or not name or "/" in name:
         raise click.UsageError(f"{service!r} is not NAMESPACE/NAME")
-    if context := vantage.work_out(given):
+    if context := node_view.work_out(given):
         report = Reporter(context).explain((namespace, name))
     else:
         report = ask(given["state_dir"], Question("explain", namespace, name), Explanation)

@@ -9,19 +9,19 @@ from msgspec import structs
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reporter import Reporter
 from edgeproxy.admin.reports import ServiceList, ServiceSummary
-from edgeproxy.cli import flags, tables, vantage
+from edgeproxy.cli import flags, node_view, tables
 
 
 @click.command()
 @flags.flag("--namespace", "List only this Namespace.", "-n", metavar="NAME")
-@vantage.any_node
+@node_view.any_node
 def services(**given: Any) -> None:
     """List each Service's scope, winning tier and endpoints kept.
 
     It asks this node's agent. With --node-name or a source, it reads the cluster and works out what that
     node would see.
     """
-    if context := vantage.work_out(given):
+    if context := node_view.work_out(given):
         report = asyncio.run(Reporter(context).services())
     else:
         report = ask(given["state_dir"], Question("services"), ServiceList)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 
 
 class BackendError(Exception):
@@ -16,11 +16,11 @@ class Backend(Protocol):
         bool  # If not, it needs no thread, which would cost an idle agent more than the check.
     )
 
-    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
-        """Make the kernel hold just these, whatever it holds now, with no gap. Return the old UDP doors."""
+    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
+        """Make the kernel hold just these, whatever it holds now, with no gap. Return the old UDP VIPs."""
 
     def update(self, changes: Sequence[Change]) -> None:
-        """Apply changes to what was last written. Each door changes atomically."""
+        """Apply changes to what was last written. Each VIP changes atomically."""
 
     def write_host_rules(self, rules: HostRules) -> None:
         """These are apart from the frontends, since DNS starts before there is any cluster state."""

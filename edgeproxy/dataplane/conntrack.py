@@ -14,7 +14,7 @@ from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import TUNNEL_RANGES, Door
+from edgeproxy.dataplane.model import TUNNEL_RANGES, Vip
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
 from edgeproxy.host.netlink import Netlink
 
@@ -30,7 +30,7 @@ def delete_stale(sweep: Sweep, marks: Marks) -> int:
     """Return how many flows went. It blocks, so call it in a thread."""
     try:
         with _cycles_collected():
-            families = {door.family for door in sweep.doors}
+            families = {vip.family for vip in sweep.vips}
             return sum(asyncio.run(_sweep_family(sweep, family, marks)) for family in families)
     except NetlinkError as error:
         raise OSError(error.code, error.args[-1]) from error
@@ -55,11 +55,11 @@ def _cycles_collected() -> Iterator[None]:
 
 
 def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, Any]]:
-    doors = [door for door in sweep.doors if door.family == family]
-    ports = {door.port for door in doors if door.protocol == "udp"}
+    vips = [vip for vip in sweep.vips if vip.family == family]
+    ports = {vip.port for vip in vips if vip.protocol == "udp"}
     for port in ports if len(ports) <= _MAX_DUMPS_BY_PORT else (None,):
         yield {"tuple_orig": NFCTAttrTuple(family=domain, proto=socket.IPPROTO_UDP, dport=port)}
-    if any(door.protocol == "tcp" for door in doors):
+    if any(vip.protocol == "tcp" for vip in vips):
         yield {"status": 0, "status_mask": _SEEN_REPLY}
 
 
@@ -80,7 +80,7 @@ def _flow(entry: Any, asked: Any, family: Family, marks: Marks) -> Flow:
     reply = NFCTAttrTuple.from_netlink(asked.family, entry.get_attr("CTA_TUPLE_REPLY"))
     hop = marks.hop_of(entry.get_attr("CTA_MARK") or 0)
     return Flow(
-        Door(family, asked.daddr, _PROTOCOLS[asked.proto], asked.dport),
+        Vip(family, asked.daddr, _PROTOCOLS[asked.proto], asked.dport),
         reply.saddr,
         reply.sport,
         hop=hop if hop and ip_address(reply.daddr) in _TUNNELS[family] else 0,  # Else the mark is another's.

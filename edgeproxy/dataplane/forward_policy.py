@@ -11,7 +11,7 @@ from edgeproxy.dataplane.iptables import accepts
 from edgeproxy.dataplane.iptables.flavour import FLAVOURS
 from edgeproxy.dataplane.iptables.tools import Chains, Tools
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import Balance, Door, Frontend
+from edgeproxy.dataplane.model import Balance, Frontend, Vip
 from edgeproxy.dataplane.nftables import requests
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread
@@ -54,12 +54,12 @@ class ForwardPolicy:
     def __init__(self, context: Context, marks: Marks) -> None:
         self._context, self._marks = context, marks
         self._tables = list(_filter_tables())
-        self._unmasqueraded: set[Door] = set()
+        self._unmasqueraded: set[Vip] = set()
         self._health_check_ports: Collection[int] = ()
         self._wakeup = Wakeup()
 
-    def follow(self, changes: Mapping[Door, Frontend | None], health_check_ports: Collection[int]) -> None:
-        local = {door for door, new in changes.items() if new and isinstance(new.outside, Balance)}
+    def follow(self, changes: Mapping[Vip, Frontend | None], health_check_ports: Collection[int]) -> None:
+        local = {vip for vip, new in changes.items() if new and isinstance(new.outside, Balance)}
         gone = (changes.keys() - local) & self._unmasqueraded
         if gone or not local <= self._unmasqueraded or health_check_ports != self._health_check_ports:
             self._unmasqueraded -= gone
@@ -76,8 +76,8 @@ class ForwardPolicy:
     async def put_right(self) -> None:
         proxy = self._context.config.proxy
         for table in self._tables:
-            doors = [door for door in self._unmasqueraded if door.family == table.family]
-            wanted = accepts.rules(doors, self._health_check_ports, self._marks) if proxy.enabled else {}
+            vips = [vip for vip in self._unmasqueraded if vip.family == table.family]
+            wanted = accepts.rules(vips, self._health_check_ports, self._marks) if proxy.enabled else {}
             failure = None
             try:
                 if table.needs_look(wanted) and await in_thread(table.put_right, wanted):

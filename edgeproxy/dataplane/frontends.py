@@ -14,22 +14,22 @@ from edgeproxy.dataplane.model import (
     LOCALHOST_SERVER,
     Action,
     Balance,
-    Door,
     Frontend,
     Masquerade,
     Target,
     Verdict,
+    Vip,
 )
-from edgeproxy.dataplane.targets import PortEndpoints, Vantage
+from edgeproxy.dataplane.targets import Locality, PortEndpoints
 from edgeproxy.runtime.context import Context
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.dns_addresses import dns_addresses
 
 
-class Setting(Struct, frozen=True):
+class NodeSetup(Struct, frozen=True):
     """All that frontends depend on, besides the Service itself."""
 
-    vantage: Vantage
+    locality: Locality
     enabled: bool = True
     in_group: bool = False
     node_pool: str = ""  # OpenYurt's.
@@ -43,12 +43,12 @@ class Setting(Struct, frozen=True):
     gateways: Mapping[Key, tuple[str, ...]] = {}
 
 
-def setting_of(context: Context) -> Setting:
+def setup_of(context: Context) -> NodeSetup:
     """Without hops and gateways, which only a running agent knows."""
     config, node = context.config, context.store.own_node
     dns = config.dns
-    return Setting(
-        Vantage(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
+    return NodeSetup(
+        Locality(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
         enabled=config.proxy.enabled,
         in_group=bool(context.view.here.group),
         node_pool=node.labels.get(names.OPENYURT_POOL, "") if node else "",
@@ -64,22 +64,22 @@ def setting_of(context: Context) -> Setting:
     )
 
 
-def why_left_alone(scoped: ScopedService, setting: Setting) -> str | None:
+def why_left_alone(scoped: ScopedService, setup: NodeSetup) -> str | None:
     """None if the Service is ours to program."""
     service = scoped.service
-    if not setting.enabled:
+    if not setup.enabled:
         return "the agent runs with --no-proxy"
     if not service.cluster_ips or service.type == "ExternalName":
         return "it has no ClusterIP"
     if names.PROXY_NAME in service.labels:
         return f"it has the label {names.PROXY_NAME}"
-    if (names.EDGEMESH_PROXY_NAME in service.labels) != setting.only_edgemesh_labelled:
+    if (names.EDGEMESH_PROXY_NAME in service.labels) != setup.only_edgemesh_labelled:
         return (
-            f"it {'lacks' if setting.only_edgemesh_labelled else 'has'} the label {names.EDGEMESH_PROXY_NAME}"
+            f"it {'lacks' if setup.only_edgemesh_labelled else 'has'} the label {names.EDGEMESH_PROXY_NAME}"
         )
     if service.type == "LoadBalancer" and service.annotations.get(names.OPENYURT_DISCARD) == "true":
         return f"it has the annotation {names.OPENYURT_DISCARD}"
-    if setting.only_scoped and not scoped.scope.annotated and service.key not in setting.gateways:
+    if setup.only_scoped and not scoped.scope.annotated and service.key not in setup.gateways:
         return "no annotation gives it a scope, and the agent runs with --manage scoped"
     return None
 
@@ -96,26 +96,26 @@ def listens_in_pool(service: Service, node_pool: str) -> bool:
     return False
 
 
-def frontends_for(scoped: ScopedService, setting: Setting) -> tuple[Frontend, ...]:
-    if why_left_alone(scoped, setting):
+def frontends_for(scoped: ScopedService, setup: NodeSetup) -> tuple[Frontend, ...]:
+    if why_left_alone(scoped, setup):
         return ()
-    by_door: dict[Door, Frontend] = {}
+    by_vip: dict[Vip, Frontend] = {}
     for cluster_ip in scoped.service.cluster_ips:
         for port in scoped.service.ports:
-            for frontend in _port_frontends(scoped, cluster_ip, port, setting):
-                by_door.setdefault(frontend.door, frontend)
-    return tuple(by_door.values())
+            for frontend in _port_frontends(scoped, cluster_ip, port, setup):
+                by_vip.setdefault(frontend.vip, frontend)
+    return tuple(by_vip.values())
 
 
 def _port_frontends(
-    scoped: ScopedService, cluster_ip: str, port: ServicePort, setting: Setting
+    scoped: ScopedService, cluster_ip: str, port: ServicePort, setup: NodeSetup
 ) -> Iterator[Frontend]:
     service, family, protocol = scoped.service, family_of(cluster_ip), _PROTOCOLS[port.protocol]
-    endpoints = PortEndpoints(scoped.pools, family, port, setting.vantage)
+    endpoints = PortEndpoints(scoped.pools, family, port, setup.locality)
     cluster = endpoints.cluster()
     serving = endpoints.serving() if protocol == "udp" else ()
 
-    gateways = setting.gateways.get(service.key, ())
+    gateways = setup.gateways.get(service.key, ())
 
     def balance(targets: tuple[Target, ...], masquerade: Masquerade) -> Action:
         if targets:
@@ -126,9 +126,9 @@ def _port_frontends(
     def frontend(address: str, number: int, action: Action, outside: Action | None = None) -> Frontend:
         chosen = set(action.targets) if serving and isinstance(action, Balance) else ()
         lingering = tuple(target for target in serving if target not in chosen)
-        door = Door(family, address, protocol, number)
+        vip = Vip(family, address, protocol, number)
         return Frontend(
-            door,
+            vip,
             service.key,
             port.name,
             action,
@@ -139,21 +139,21 @@ def _port_frontends(
             created=service.created,
         )
 
-    knows_pods = any(family_of(cidr) == family for cidr in setting.pod_cidrs)
+    knows_pods = any(family_of(cidr) == family for cidr in setup.pod_cidrs)
     internal = endpoints.local() if service.internal_local else cluster
     # This node uses an address that it holds as the source too, to which no other node could reply.
-    otherwise = Masquerade.FROM_NODE if cluster_ip in setting.dns_addresses else Masquerade.NEVER
+    otherwise = Masquerade.FROM_NODE if cluster_ip in setup.dns_addresses else Masquerade.NEVER
     yield frontend(
         cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else otherwise)
     )
 
     if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
         return
-    if not listens_in_pool(service, setting.node_pool):
+    if not listens_in_pool(service, setup.node_pool):
         return
     inside = balance(cluster, Masquerade.FROM_NODE if service.external_local else Masquerade.ALWAYS)
     outside: Action | None = None
-    if setting.node_local_only:
+    if setup.node_local_only:
         outside = Verdict.IGNORE
     elif service.external_local:
         outside = balance(endpoints.local(), Masquerade.NEVER)
@@ -164,7 +164,7 @@ def _port_frontends(
         if all((each.port, each.protocol) != (port.node_port, port.protocol) for each in service.ports):
             for address in ours:  # As the youngest claim, it yields to a Service that has that port there.
                 yield structs.replace(frontend(address, port.node_port, Verdict.REFUSE), created="9999")
-    if port.node_port and setting.localhost_node_ports and family == 4:
+    if port.node_port and setup.localhost_node_ports and family == 4:
         onward = Balance((Target(LOCALHOST_SERVER, port.node_port),), Masquerade.NEVER)
         for address, source, action in (
             (LOCALHOST, "127.0.0.0/8", onward if cluster else Verdict.REFUSE),
@@ -173,9 +173,9 @@ def _port_frontends(
             yield structs.replace(frontend(address, port.node_port, action), allowed_sources=(source,))
 
     # Such an address is often the node's own way to the cloud, which must not depend on our state.
-    strands = setting.in_group and not scoped.has_group_endpoint
+    strands = setup.in_group and not scoped.has_group_endpoint
     balanced = _of_family(gateways + service.load_balancer_ips, family)
-    allowed = _allowed_sources(service, family, balanced, setting.own_addresses)
+    allowed = _allowed_sources(service, family, balanced, setup.own_addresses)
     for address in balanced + _of_family(service.external_ips, family):
         yield structs.replace(
             frontend(address, port.port, inside, outside),

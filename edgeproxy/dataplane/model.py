@@ -24,8 +24,8 @@ LOCALHOST_CLIENT, LOCALHOST_SERVER = "169.254.96.253", "169.254.96.254"
 ANY_LOCAL = ""  # The address of a NodePort: any of this node's, other than loopback and gateways.
 
 
-class Door(NamedTuple):
-    """What a client connects to."""
+class Vip(NamedTuple):
+    """A virtual IP address, with its protocol and port: what a client connects to."""
 
     family: Family
     address: str
@@ -69,7 +69,7 @@ Action: TypeAlias = Balance | Verdict
 
 
 class Frontend(Struct, frozen=True, gc=False):
-    door: Door
+    vip: Vip
     service: Key
     port_name: str
     action: Action
@@ -79,13 +79,13 @@ class Frontend(Struct, frozen=True, gc=False):
     is_gateway: bool = False  # Its address may be this node's, but serves no NodePort.
     ignores_node: bool = False  # This node's own traffic is left as it is.
     lingering: tuple[Target, ...] = ()  # They get no new flows, but may keep the UDP flows that they have.
-    created: str = ""  # The Service's age, which settles who gets a door that two of them claim.
+    created: str = ""  # The Service's age, which settles who gets a VIP that two of them claim.
 
     def balances(self) -> list[Balance]:
         return [action for action in (self.action, self.outside) if isinstance(action, Balance)]
 
 
-Change: TypeAlias = tuple[Frontend | None, Frontend | None]  # (old, new) at one door.
+Change: TypeAlias = tuple[Frontend | None, Frontend | None]  # (old, new) at one VIP.
 
 
 class HopRules(Struct, frozen=True):
@@ -98,7 +98,7 @@ class HopRules(Struct, frozen=True):
 
 
 class DnsListener(Struct, frozen=True):
-    door: Door  # At port 53.
+    vip: Vip  # At port 53.
     port: int  # Where the agent's socket is.
     tracked: bool  # Its queries are translated to `filtered_port`. Otherwise they skip conntrack and NAT.
     rewritten: bool  # The port is changed in each packet, unknown to firewalls and conntrack.
@@ -108,7 +108,7 @@ class DnsListener(Struct, frozen=True):
     @property
     def filtered_port(self) -> int:
         """The port that the node's firewall sees."""
-        return self.door.port if self.rewritten else self.port
+        return self.vip.port if self.rewritten else self.port
 
 
 class DnsRules(Struct, frozen=True):
@@ -118,10 +118,10 @@ class DnsRules(Struct, frozen=True):
     outside_links: tuple[str, ...] = ()  # No listener ever gets a query that arrives on these.
 
     def of_family(self, family: Family) -> list[DnsListener]:
-        return [each for each in self.listeners if each.door.family == family]
+        return [each for each in self.listeners if each.vip.family == family]
 
     def addresses(self, family: Family) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(each.door.address for each in self.of_family(family)))
+        return tuple(dict.fromkeys(each.vip.address for each in self.of_family(family)))
 
 
 class HostRules(Struct, frozen=True):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from msgspec import structs
 
 from edgeproxy.cluster.records import FAMILIES, EndpointSlice, Family, Key, Record
-from edgeproxy.dataplane.doors import Doors
-from edgeproxy.dataplane.frontends import frontends_for, listens_in_pool, setting_of
+from edgeproxy.dataplane.claims import Claims
+from edgeproxy.dataplane.frontends import frontends_for, listens_in_pool, setup_of
 from edgeproxy.dataplane.health_checks import Check, check_for
-from edgeproxy.dataplane.model import Door, Frontend
+from edgeproxy.dataplane.model import Frontend, Vip
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.scope.choice import ScopedService
@@ -17,36 +17,36 @@ from edgeproxy.scope.choice import ScopedService
 
 class Planner:
     def __init__(self, context: Context, on_change: Callable[[], None]) -> None:
-        self.doors = Doors()
+        self.claims = Claims()
         self.checks: dict[Key, Check] = {}
-        self.setting = setting_of(context)
+        self.setup = setup_of(context)
         self.hops: Mapping[str, int] = {}
         self.hop_peers: tuple[str, ...] | None = None
         self.gateways: Mapping[Key, tuple[str, ...]] = {}
         self.dirty: set[Key] = set(context.view.services)
         self._context = context
-        self._changed: set[Door] = set()
+        self._changed: set[Vip] = set()
         self._started_at = time.time()
         self._triggers: dict[Key, float] = {}  # When each Service's endpoints changed in the cloud.
         context.view.observers.append(self._service_changed)
         context.view.on_settled.append(on_change)
         context.store.observers.append(self._note_trigger)
 
-    def follow_setting(self) -> None:
+    def follow_setup(self) -> None:
         """Mark the Services that a change of this node, or of its hops and gateways, touches."""
-        old, new = self.setting, setting_of(self._context)
+        old, new = self.setup, setup_of(self._context)
         unrouted = self._context.config.proxy.pod_network == "unrouted"
         node_addresses = frozenset(self.hop_peers or ()) if unrouted else frozenset()
-        vantage = structs.replace(
-            new.vantage, hops=old.vantage.hops, unrouted=unrouted, node_addresses=node_addresses
+        locality = structs.replace(
+            new.locality, hops=old.locality.hops, unrouted=unrouted, node_addresses=node_addresses
         )
-        if structs.replace(new, vantage=vantage, gateways=old.gateways) != old:
+        if structs.replace(new, locality=locality, gateways=old.gateways) != old:
             self.dirty.update(self._context.view.services)
-        for node, _ in old.vantage.hops.items() ^ self.hops.items():
+        for node, _ in old.locality.hops.items() ^ self.hops.items():
             self.dirty |= self._context.store.services_on_node(node)
         self.dirty.update(key for key, _ in old.gateways.items() ^ self.gateways.items())
-        self.setting = structs.replace(
-            new, vantage=structs.replace(vantage, hops=self.hops), gateways=self.gateways
+        self.setup = structs.replace(
+            new, locality=structs.replace(locality, hops=self.hops), gateways=self.gateways
         )
 
     def plan(self, limit: int) -> None:
@@ -54,25 +54,25 @@ class Planner:
         for _ in range(min(limit, len(self.dirty))):
             key = self.dirty.pop()
             scoped = self._context.view.services.get(key)
-            frontends = frontends_for(scoped, self.setting) if scoped else ()
-            doors, rivals = self.doors.claim(key, frontends)
-            self._changed |= doors
+            frontends = frontends_for(scoped, self.setup) if scoped else ()
+            vips, rivals = self.claims.claim(key, frontends)
+            self._changed |= vips
             for contender in (key, *rivals) if rivals else ():
                 self._report_conflict(contender)
-            if doors and not rivals:
+            if vips and not rivals:
                 self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
             self.checks.pop(key, None)
-            listens = scoped and listens_in_pool(scoped.service, self.setting.node_pool)
-            serves_others = frontends and listens and not self.setting.node_local_only
-            if scoped and serves_others and (check := check_for(scoped, self.setting.vantage.node)):
+            listens = scoped and listens_in_pool(scoped.service, self.setup.node_pool)
+            serves_others = frontends and listens and not self.setup.node_local_only
+            if scoped and serves_others and (check := check_for(scoped, self.setup.locality.node)):
                 self.checks[key] = check
         if not self.dirty:
             self.dirty = set()  # A set never shrinks.
 
-    def take_changes(self) -> dict[Family, dict[Door, Frontend | None]]:
-        changes: dict[Family, dict[Door, Frontend | None]] = {family: {} for family in FAMILIES}
-        for door in self._changed:
-            changes[door.family][door] = self.doors.holders.get(door)
+    def take_changes(self) -> dict[Family, dict[Vip, Frontend | None]]:
+        changes: dict[Family, dict[Vip, Frontend | None]] = {family: {} for family in FAMILIES}
+        for vip in self._changed:
+            changes[vip.family][vip] = self.claims.holders.get(vip)
         self._changed = set()
         return changes
 
@@ -92,8 +92,8 @@ class Planner:
     def _report_conflict(self, key: Key) -> None:
         service = self._context.store.services.get(key)
         lost = [
-            f"{holder.door} belongs to Service {'/'.join(holder.service)}"
-            for holder in self.doors.lost_by(key)
+            f"{holder.vip} belongs to Service {'/'.join(holder.service)}"
+            for holder in self.claims.lost_by(key)
         ]
         message = f"{lost[0]}, whose claim comes first; choose another address or port" if lost else None
         self._context.problems.set(

@@ -14,7 +14,7 @@ from edgeproxy.dataplane.forward_policy import ForwardPolicy
 from edgeproxy.dataplane.health_checks import HealthChecks
 from edgeproxy.dataplane.localhost import LocalhostLinks
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, Door, Frontend, HopRules, HostRules
+from edgeproxy.dataplane.model import HOP_LINK, Frontend, HopRules, HostRules, Vip
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.pod_path import samples
 from edgeproxy.dataplane.pod_path.checks import PathChecker
@@ -56,9 +56,9 @@ class Dataplane:
         self._planner = Planner(context, self._wakeup)
         self._marks = Marks(context.config.proxy.mark_mask)
         self._hop_rules: HopRules | None = None
-        self._sweeper = Sweeper(self._planner.doors, host, context.problems, self._marks)
+        self._sweeper = Sweeper(self._planner.claims, host, context.problems, self._marks)
         self._checker = PathChecker()
-        self.dns = DnsPath(context, host, lambda: self._planner.setting, self._checker, self._wakeup)
+        self.dns = DnsPath(context, host, lambda: self._planner.setup, self._checker, self._wakeup)
         self._health_checks = HealthChecks(context, lambda: self.healthy)
         self._forward_policy = ForwardPolicy(context, self._marks)
         self._localhost = LocalhostLinks(context, host)
@@ -80,7 +80,7 @@ class Dataplane:
 
     @property
     def frontend_count(self) -> int:
-        return len(self._planner.doors.holders)
+        return len(self._planner.claims.holders)
 
     @property
     def flows_deleted(self) -> int:
@@ -91,7 +91,7 @@ class Dataplane:
         return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
 
     def frontends_of(self, service: Key) -> list[Frontend]:
-        return self._planner.doors.held_by(service)
+        return self._planner.claims.held_by(service)
 
     def set_hops(self, hops: Mapping[str, int], rules: HopRules | None) -> None:
         self._planner.hops, self._planner.hop_peers = dict(hops), rules.peers if rules else None
@@ -105,7 +105,7 @@ class Dataplane:
     async def kernel_agrees(self, service: Key) -> bool:
         async with self._kernel:
             for family, writer in self._writers.items():
-                frontends = [each for each in self.frontends_of(service) if each.door.family == family]
+                frontends = [each for each in self.frontends_of(service) if each.vip.family == family]
                 if frontends and not (writer.trusted and await in_thread(writer.backend.holds, frontends)):
                     return False
         return self.programmed
@@ -115,12 +115,12 @@ class Dataplane:
         if not self.dns.entrances():
             return Trial(failure="this node has no pod on a veth or a bridge")
         blocked = await self.dns.blocked()
-        chosen = samples.choose(self._planner.doors.holders.values(), self.dns.entrances())
+        chosen = samples.choose(self._planner.claims.holders.values(), self.dns.entrances())
         try:
             lost, failure = samples.lost(chosen, await self._checker.services(chosen)), self.dns.failure
         except OSError as error:
             lost, failure = (), error.strerror or str(error)
-        return Trial(blocked, lost, self._planner.setting.pod_cidrs, failure)
+        return Trial(blocked, lost, self._planner.setup.pod_cidrs, failure)
 
     async def open(self) -> None:
         """Choose the back end, or raise FatalError. It changes no rule."""
@@ -176,7 +176,7 @@ class Dataplane:
 
     async def _sync(self) -> bool:
         began, planner = time.monotonic(), self._planner
-        planner.follow_setting()
+        planner.follow_setup()
         has_state = self._context.view.complete and self._knows_hops and self._host.known
         has_state = has_state and not (self._dns_goes_first and self.dns.rules() is None)
         while has_state and planner.dirty:
@@ -221,7 +221,7 @@ class Dataplane:
         return family_of(api_server.cluster_ips[0]) if api_server and api_server.cluster_ips else 4
 
     async def _sync_family(
-        self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
+        self, family: Family, changes: dict[Vip, Frontend | None], rules: HostRules | None, has_state: bool
     ) -> bool:
         failure, writer = None, self._writers[family]
         self._forward_policy.follow(changes, rules.health_check_ports if rules else ())
@@ -238,7 +238,7 @@ class Dataplane:
         return failure is None
 
     def _write(
-        self, family: Family, changes: dict[Door, Frontend | None], rules: HostRules | None, has_state: bool
+        self, family: Family, changes: dict[Vip, Frontend | None], rules: HostRules | None, has_state: bool
     ) -> bool:
         writer = self._writers[family]
         writer.want(changes)
@@ -256,7 +256,7 @@ class Dataplane:
                 writer.write_host_rules(rules)
         if has_state:
             wrote = writer.write_frontends(
-                [cidr for cidr in self._planner.setting.pod_cidrs if family_of(cidr) == family]
+                [cidr for cidr in self._planner.setup.pod_cidrs if family_of(cidr) == family]
             )
         if rules:
             writer.write_host_rules(rules)

@@ -12,7 +12,7 @@ from edgeproxy.scope.choice import Pool, is_draining, winning_pools
 _Candidate: TypeAlias = tuple[Endpoint, int]  # With its port number.
 
 
-class Vantage(Struct, frozen=True):
+class Locality(Struct, frozen=True):
     """This node, and how it reaches the others."""
 
     node: str
@@ -30,15 +30,15 @@ class Vantage(Struct, frozen=True):
 class PortEndpoints:
     """The endpoints behind one port of a Service, in one family."""
 
-    def __init__(self, pools: Iterable[Pool], family: Family, port: ServicePort, vantage: Vantage) -> None:
-        self._vantage = vantage
+    def __init__(self, pools: Iterable[Pool], family: Family, port: ServicePort, locality: Locality) -> None:
+        self._locality = locality
         self._port = port
         self._pools: list[Pool] = []
         self._alive: list[Pool] = []
         for pool in pools:
             if pool.family == family and (found := self._slice_port(pool)):
-                if vantage.unrouted:
-                    pool = structs.replace(pool, endpoints=tuple(filter(vantage.reaches, pool.endpoints)))
+                if locality.unrouted:
+                    pool = structs.replace(pool, endpoints=tuple(filter(locality.reaches, pool.endpoints)))
                 self._pools.append(pool)
                 if not pool.looks_dead(found):
                     self._alive.append(pool)
@@ -53,7 +53,7 @@ class PortEndpoints:
     def local(self) -> tuple[Target, ...]:
         """The same for this node's endpoints of any tier, without hints."""
         for pools in (self._alive, self._pools):
-            own = [each for each in self._candidates(pools) if each[0].node == self._vantage.node]
+            own = [each for each in self._candidates(pools) if each[0].node == self._locality.node]
             if chosen := [each for each in own if each[0].ready] or [
                 each for each in own if is_draining(each[0])
             ]:
@@ -78,14 +78,14 @@ class PortEndpoints:
         if len({endpoint.address for endpoint, _ in found}) == len(found):
             return found
         # An endpoint that moves is in two slices for a moment. The best copy is written last, and stays.
-        vantage = self._vantage
-        found.sort(key=lambda c: (not c[0].terminating, c[0].ready, c[0].serving, c[0].node == vantage.node))
-        unique = {(each.address, port, vantage.unrouted and each.node): (each, port) for each, port in found}
+        locality = self._locality
+        found.sort(key=lambda c: (not c[0].terminating, c[0].ready, c[0].serving, c[0].node == locality.node))
+        unique = {(each.address, port, locality.unrouted and each.node): (each, port) for each, port in found}
         return list(unique.values())
 
     def _hinted(self, ready: list[_Candidate]) -> list[_Candidate]:
         """KEP-2433 and KEP-3015: a level of hints counts only if every ready endpoint has it."""
-        node, zone = self._vantage.node, self._vantage.zone
+        node, zone = self._locality.node, self._locality.zone
         if all(each.node_hints for each, _ in ready) and (
             ours := [c for c in ready if node in c[0].node_hints]
         ):
@@ -97,7 +97,7 @@ class PortEndpoints:
         return ready
 
     def _targets(self, chosen: list[_Candidate]) -> tuple[Target, ...]:
-        hops, own = self._vantage.hops, ("", self._vantage.node)
+        hops, own = self._locality.hops, ("", self._locality.node)
         return tuple(
             sorted(
                 {

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.dataplane.backend import Backend, BackendError
-from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 
 
 class Writer:
@@ -16,9 +16,9 @@ class Writer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.skipped: dict[Key, str] = {}  # Services that the kernel refuses, with its words.
-        self.unswept: set[Door] = set()  # Doors whose flows may be stale.
-        self._wanted: dict[Door, Frontend] = {}
-        self._unwritten: dict[Door, Frontend | None] = {}  # What the kernel still holds at changed doors.
+        self.unswept: set[Vip] = set()  # Claims whose flows may be stale.
+        self._wanted: dict[Vip, Frontend] = {}
+        self._unwritten: dict[Vip, Frontend | None] = {}  # What the kernel still holds at changed VIPs.
         self._written_pod_cidrs: Sequence[str] | None = None  # None: the kernel's state is unknown.
         self._written_host_rules: HostRules | None = None
 
@@ -40,13 +40,13 @@ class Writer:
         self.unswept.update(self._unwritten)
         self._unwritten = {}
 
-    def want(self, frontends: Mapping[Door, Frontend | None]) -> None:
-        for door, new in frontends.items():
-            old = self._wanted.pop(door, None)
+    def want(self, frontends: Mapping[Vip, Frontend | None]) -> None:
+        for vip, new in frontends.items():
+            old = self._wanted.pop(vip, None)
             if new is not None:
-                self._wanted[door] = new
+                self._wanted[vip] = new
             if old != new:
-                self._unwritten.setdefault(door, old)
+                self._unwritten.setdefault(vip, old)
                 if self.skipped and any(each and each.service in self.skipped for each in (old, new)):
                     self._written_pod_cidrs = None  # The change may have mended it.
 
@@ -68,14 +68,12 @@ class Writer:
         """Return whether there was anything to write."""
         in_place, self._written_pod_cidrs = self._written_pod_cidrs == pod_cidrs, None
         changes = [
-            (old, new) for door, old in self._unwritten.items() if old != (new := self._wanted.get(door))
+            (old, new) for vip, old in self._unwritten.items() if old != (new := self._wanted.get(vip))
         ]
         if not (in_place and self._update(changes)):
             self._rewrite(pod_cidrs)
         self._written_pod_cidrs = pod_cidrs
-        self.unswept.update(
-            door for door, old in self._unwritten.items() if not old or door.protocol == "udp"
-        )
+        self.unswept.update(vip for vip, old in self._unwritten.items() if not old or vip.protocol == "udp")
         self._unwritten = {}
         return bool(changes) or not in_place
 
@@ -102,7 +100,7 @@ class Writer:
                 frontend for frontend in self._wanted.values() if frontend.service not in self.skipped
             ]
             before = self.backend.rewrite(accepted, pod_cidrs)
-        # While the rules were missing, any door may have let a flow pass untranslated.
+        # While the rules were missing, any VIP may have let a flow pass untranslated.
         self.unswept |= before | self._wanted.keys()
 
     def _find_refused(self, services: list[list[Frontend]]) -> None:

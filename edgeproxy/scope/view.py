@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key, Namespace, Node, Record, Service
 from edgeproxy.cluster.store import Store
 from edgeproxy.scope.choice import Pool, ScopedService, is_usable
-from edgeproxy.scope.observations import Observations, ProbeResults
+from edgeproxy.scope.findings import Observations, ProbeResults
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import Place, Tier, admits, group_of
 

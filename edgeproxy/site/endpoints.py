@@ -6,14 +6,14 @@ from typing import TypeAlias
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
 from edgeproxy.scope.choice import ScopedService, is_usable
-from edgeproxy.scope.observations import EndpointId, ProbeResults
+from edgeproxy.scope.findings import EndpointId, ProbeResults
 from edgeproxy.scope.view import View
 from edgeproxy.site.memory import DeadPort
-from edgeproxy.site.probes import ENDPOINTS, Probe, Rota
+from edgeproxy.site.probes import ENDPOINTS, Probe, Schedule
 
 MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 143 s.
-MAX_REPRIEVED = 4096  # Endpoints.
-REPRIEVE_SECONDS = 120
+MAX_IN_GRACE = 4096  # Endpoints.
+GRACE_SECONDS = 120
 
 PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)
 
@@ -27,7 +27,7 @@ class Endpoints:
         answers: Callable[[str], bool],
     ) -> None:
         """`answers` tells whether a node answers its probes."""
-        self.rota = Rota(ENDPOINTS)
+        self.schedule = Schedule(ENDPOINTS)
         self.probes: dict[PortId, Probe] = {}
         self.dirty: set[Key] = set()
         self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
@@ -35,8 +35,8 @@ class Endpoints:
         self._view, self._only_annotated, self._forget, self._answers = view, only_annotated, forget, answers
         self._by_service: dict[Key, set[Probe]] = {}
         self._services: dict[Probe, tuple[Key, ...]] = {}
-        self._reprieved: dict[Key, dict[EndpointId, str]] = {}  # Ready when the link returned, with the pod.
-        self._reprieved_count = 0
+        self._in_grace: dict[Key, dict[EndpointId, str]] = {}  # Ready when the link returned, with the pod.
+        self._grace_count = 0
         self._noted: set[Key] = set()  # Services whose entry above dates from the latest return.
 
     def follow(self, limit: int) -> None:
@@ -73,32 +73,32 @@ class Endpoints:
         """Their fate or their path has changed, so what is known of their endpoints is out of date."""
         for probe in self.probes.values():
             if probe.dead and probe.node in nodes:
-                self.rota.hurry(probe)
-        self.dirty.update(self._reprieved)
+                self.schedule.hurry(probe)
+        self.dirty.update(self._in_grace)
 
-    def reprieve(self, changed: EndpointSlice) -> None:
+    def grant_grace(self, changed: EndpointSlice) -> None:
         """Call it before the view takes in a slice, so that no endpoint is out of use even for a moment."""
         key = changed.service_key
-        if key not in self._noted and self._reprieved_count < MAX_REPRIEVED:
+        if key not in self._noted and self._grace_count < MAX_IN_GRACE:
             ready = (each for each, _ in self._watched(self._view.services.get(key)) if each.ready)
             self._noted.add(key)
-            self._reprieved[key] = {(each.node, each.address): each.pod for each in ready}
-            self._reprieved_count += len(self._reprieved[key]) or 1
-        if spared := self._reprieved.get(key):
+            self._in_grace[key] = {(each.node, each.address): each.pod for each in ready}
+            self._grace_count += len(self._in_grace[key]) or 1
+        if spared := self._in_grace.get(key):
             for each in changed.endpoints:
                 if spared.get((each.node, each.address), each.pod) != each.pod:
                     del spared[each.node, each.address]  # Another pod has the address now.
             self._publish(key)
 
-    def begin_reprieve(self) -> None:
-        self._noted, self._reprieved_count = set(), sum(map(len, self._reprieved.values()))
+    def begin_grace(self) -> None:
+        self._noted, self._grace_count = set(), sum(map(len, self._in_grace.values()))
 
-    def end_reprieve(self) -> None:
-        self.dirty.update(self._reprieved)
-        self._reprieved = {}
-        self.begin_reprieve()
+    def end_grace(self) -> None:
+        self.dirty.update(self._in_grace)
+        self._in_grace = {}
+        self.begin_grace()
 
-    def count_reprieved(self) -> int:
+    def count_in_grace(self) -> int:
         return sum(
             not each.ready and not each.terminating and (each.node, each.address) in results.vouched
             for key, results in self._view.observations.probes.items()
@@ -123,7 +123,7 @@ class Endpoints:
                     yield each, ports
 
     def _ports(self, key: Key) -> set[PortId]:
-        spared = self._reprieved.get(key, {})
+        spared = self._in_grace.get(key, {})
         return {
             (each.node, each.address, port)
             for each, ports in self._watched(self._view.services.get(key))
@@ -139,7 +139,7 @@ class Endpoints:
             if port not in self.probes and len(self.probes) < MAX_PORTS:
                 gone = self._presumed_dead.get(port)
                 self.probes[port] = Probe(*port, answered=bool(gone), dead=gone is not None)
-                self.rota.add(self.probes[port])
+                self.schedule.add(self.probes[port])
             if port in self.probes:
                 wanted.add(self.probes[port])
             else:
@@ -156,7 +156,7 @@ class Endpoints:
         self._services[probe] = tuple(each for each in self._services[probe] if each != key)
         if not self._services[probe]:
             del self._services[probe], self.probes[probe.node, probe.address, probe.port]
-            self.rota.remove(probe)
+            self.schedule.remove(probe)
             self._forget(probe)
 
     def _publish(self, key: Key) -> None:
@@ -166,7 +166,7 @@ class Endpoints:
 
     def _vouched(self, key: Key) -> frozenset[EndpointId]:
         """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""
-        if not (spared := self._reprieved.get(key)):
+        if not (spared := self._in_grace.get(key)):
             return frozenset()
         return frozenset(
             (each.node, each.address)

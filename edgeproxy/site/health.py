@@ -26,7 +26,7 @@ class Health:
 
     @property
     def idle(self) -> bool:
-        return not (self.peers.rota or self.endpoints.rota or self.endpoints.dirty)
+        return not (self.peers.schedule or self.endpoints.schedule or self.endpoints.dirty)
 
     @property
     def sent(self) -> int:
@@ -42,15 +42,15 @@ class Health:
         """Take in the answers to the last tick's probes, and say whether a verdict changed."""
         self.now += 1
         outcomes = self._wire.collect()
-        nodes = self.peers.rota.judge(outcomes, self.now)
+        nodes = self.peers.schedule.judge(outcomes, self.now)
         self.peers.hear_pods(self._pod_checks.judge(outcomes, self.peers.by_name), self.now)
         self.peers.decide(self.now)
         # A failure on the way to a node says nothing of its endpoints, which a relay may be about to reach.
-        for probe in (*self.endpoints.rota.awaited, *outcomes):
+        for probe in (*self.endpoints.schedule.awaited, *outcomes):
             peer = self.peers.by_name.get(probe.node)
             if peer and peer.in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
                 outcomes[probe] = None
-        ports = self.endpoints.rota.judge(outcomes, self.now)
+        ports = self.endpoints.schedule.judge(outcomes, self.now)
         self.endpoints.publish(ports)
         if nodes:
             self.endpoints.nodes_changed({probe.node for probe in nodes})
@@ -60,20 +60,20 @@ class Health:
         failure = None
         try:
             to_pods = self._pod_checks.ask(self.peers.pods_to_ask(self.now))
-            for probe in _shuffled([*self.peers.rota.take(self.now), *to_pods]):
+            for probe in _shuffled([*self.peers.schedule.take(self.now), *to_pods]):
                 self._send_echo(probe)
-            for probe in _shuffled(self.endpoints.rota.take(self.now)):
+            for probe in _shuffled(self.endpoints.schedule.take(self.now)):
                 self._send_to_endpoint(probe)
         except PermissionError:
             failure = "nothing is probed without the capability NET_RAW: add it to the container"
-            self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
-        if self.peers.rota.awaited or self.endpoints.rota.awaited:
+            self._wire.void(*self.peers.schedule.awaited, *self.endpoints.schedule.awaited)
+        if self.peers.schedule.awaited or self.endpoints.schedule.awaited:
             self._context.problems.set("ProbesFailed", "probes", failure)
         self._wire.keep_guards(self._paths.marks_in_use)
 
     def close(self) -> None:
         self._wire.close()
-        self._wire.void(*self.peers.rota.awaited, *self.endpoints.rota.awaited)
+        self._wire.void(*self.peers.schedule.awaited, *self.endpoints.schedule.awaited)
 
     def _send_echo(self, probe: Probe) -> None:
         peer, built = self.peers.by_name.get(probe.node), self._paths.tunnel.applied

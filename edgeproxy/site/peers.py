@@ -8,7 +8,7 @@ from msgspec import Struct
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.memory import KnownPeer
 from edgeproxy.site.messages import Kind, Message
-from edgeproxy.site.probes import ENDPOINTS, NODES, Probe, Rota
+from edgeproxy.site.probes import ENDPOINTS, NODES, Probe, Schedule
 
 # These are in ticks.
 OFFER_LIFE = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
@@ -76,7 +76,7 @@ class Peer:
 class Peers:
     def __init__(self, forget: Callable[[Probe], None]) -> None:
         self.by_name: dict[str, Peer] = {}
-        self.rota = Rota(NODES)
+        self.schedule = Schedule(NODES)
         self._forget = forget
 
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
@@ -88,7 +88,7 @@ class Peers:
         for name, member in roster.peers.items():
             if name not in self.by_name:
                 self.by_name[name] = peer = Peer(member)
-                self.rota.add(peer.direct)
+                self.schedule.add(peer.direct)
                 if (past := known.get(name)) and past.address == member.address:
                     peer.direct.answered, peer.direct.dead = past.answered, past.dead or bool(past.relay)
                     peer.dead = past.dead
@@ -194,10 +194,10 @@ class Peers:
         peer.relay, peer.detour = relay, None
         if relay:
             peer.detour = Probe(peer.member.name, peer.member.tunnel_address(4), eager=True)
-            self.rota.add(peer.detour)
+            self.schedule.add(peer.detour)
 
     def _retire(self, probe: Probe) -> None:
-        self.rota.remove(probe)
+        self.schedule.remove(probe)
         self._forget(probe)
 
 

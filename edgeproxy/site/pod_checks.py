@@ -35,7 +35,7 @@ class PodChecks:
         for peer in peers:
             for probe in self._choose(peer, ports[peer.member.name]):
                 self._asked.add(probe.node)
-                self._endpoints.rota.hurry(probe) if probe.port else self._echoes.add(probe)
+                self._endpoints.schedule.hurry(probe) if probe.port else self._echoes.add(probe)
         return self._echoes
 
     def judge(self, outcomes: Mapping[Probe, Outcome | None], peers: Mapping[str, Peer]) -> dict[str, bool]:

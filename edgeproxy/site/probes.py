@@ -85,7 +85,7 @@ class Probe(Struct, eq=False, gc=False):
             self.dead = False  # It is there again, behind its firewall.
 
 
-class Rota:
+class Schedule:
     """Whose turn it is. With more probes than a round holds, each is simply sent less often."""
 
     def __init__(self, pace: Pace) -> None:

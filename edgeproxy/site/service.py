@@ -12,7 +12,7 @@ from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.site import memory
-from edgeproxy.site.endpoints import MAX_PORTS, REPRIEVE_SECONDS
+from edgeproxy.site.endpoints import GRACE_SECONDS, MAX_PORTS
 from edgeproxy.site.gateway.service import Gateways
 from edgeproxy.site.health import Health
 from edgeproxy.site.members import Roster, roster_of
@@ -41,7 +41,7 @@ class Site:
         self._roster = Roster()
         self._nodes_changed = True
         self._leading = False
-        self._reprieve_from: float | None = None
+        self._grace_from: float | None = None
         self._routes: dict[str, str] = {}
         self._troubles: dict[str, tuple[str, str]] = {}
         self._wakeup, self._unsaved = Wakeup(), Wakeup()
@@ -87,7 +87,7 @@ class Site:
             probed_ports=len(endpoints.probes),
             dead_ports=sum(probe.dead for probe in endpoints.probes.values()),
             unprobed_services=len(endpoints.left_out),
-            reprieved_endpoints=endpoints.count_reprieved(),
+            reprieved_endpoints=endpoints.count_in_grace(),
             probes_sent=self._health.sent,
         )
 
@@ -104,8 +104,10 @@ class Site:
         if isinstance(new or old, Node):
             self._nodes_changed = True
             self._context.view.on_dirty()  # A new address changes no Service, and must settle all the same.
-        elif isinstance(slice_ := new or old, EndpointSlice) and self._roster.group and self._in_reprieve():
-            self._health.endpoints.reprieve(slice_)
+        elif (
+            isinstance(slice_ := new or old, EndpointSlice) and self._roster.group and self._in_grace_period()
+        ):
+            self._health.endpoints.grant_grace(slice_)
 
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         if self._roster.group and (scoped := new or old):
@@ -142,19 +144,19 @@ class Site:
         self._publish(force=True)
         self._wakeup()
 
-    def _in_reprieve(self) -> bool:
+    def _in_grace_period(self) -> bool:
         since, endpoints = self._reconnected_at(), self._health.endpoints
-        if since is not None and time.monotonic() - since >= REPRIEVE_SECONDS:
+        if since is not None and time.monotonic() - since >= GRACE_SECONDS:
             since = None
-        if since != self._reprieve_from:
-            self._reprieve_from = since
-            endpoints.end_reprieve() if since is None else endpoints.begin_reprieve()
+        if since != self._grace_from:
+            self._grace_from = since
+            endpoints.end_grace() if since is None else endpoints.begin_grace()
         return since is not None
 
     async def _keep_probing(self) -> None:
         health, endpoints = self._health, self._health.endpoints
         while True:
-            self._in_reprieve()
+            self._in_grace_period()
             while endpoints.dirty and self._dataplane.programmed:  # The first rules must not wait for this.
                 endpoints.follow(_FOLLOW_BATCH)
                 await asyncio.sleep(0)
@@ -162,7 +164,7 @@ class Site:
             if health.judge():
                 self._unsaved()
             self._publish()
-            if health.idle and self._reprieve_from is None:
+            if health.idle and self._grace_from is None:
                 health.close()
                 await self._wakeup.wait()
                 continue

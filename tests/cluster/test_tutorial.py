@@ -67,21 +67,21 @@ def test_the_tutorial_a_gateway_and_the_uninstall(cluster, reader):
         "helm upgrade edgeproxy daemonset/chart -n kube-system --reuse-values"
         " --set proxy.gatewayCIDRs={192.168.1.96/28},maxSurge=3"
     )
-    door = {"type": "LoadBalancer", "loadBalancerClass": "edgeproxy.io/gateway", "selector": {"app": "web"}}
+    vip = {"type": "LoadBalancer", "loadBalancerClass": "edgeproxy.io/gateway", "selector": {"app": "web"}}
     addresses = {"edgeproxy.io/gateway-addresses": f"park-a={GATEWAY}"}
     cluster.api.apply(
-        objects.service("door", annotations=addresses, ports=objects.ports(80, targetPort=8080), **door)
+        objects.service("vip", annotations=addresses, ports=objects.ports(80, targetPort=8080), **vip)
     )
     laptop = cluster.sites["a"].outsider("laptop")
     wait_equal(lambda: who_answers(laptop, GATEWAY, 80), named("web", parks["client-a"]), 90)
-    cluster.until(lambda: GATEWAY in cluster.api.kubectl("get", "service", "door"), "the gateway's status")
+    cluster.until(lambda: GATEWAY in cluster.api.kubectl("get", "service", "vip"), "the gateway's status")
     assert "Traceback" not in hub_logs() and "forbidden" not in hub_logs()
 
     reader.follow(PAGE, "Clean up")
     cluster.until(lambda: not any(named(app, NODES) for app in ("web", "db", "signs")), "the pods to go")
     # Nothing serves in the agents' place, so the API server's ClusterIP goes with them.
     reader.follow("install.md", "Uninstall")
-    assert cluster.api.find("/api/v1/namespaces/default/services/door")["status"] == {"loadBalancer": {}}
+    assert cluster.api.find("/api/v1/namespaces/default/services/vip")["status"] == {"loadBalancer": {}}
     assert cluster.traces() == []
     assert not any(GATEWAY in each.node.run("ip", "address") for each in cluster.machines.values())
     cluster.until(lambda: not cluster.pods(), "every pod to go")

@@ -56,8 +56,8 @@ class Server:
             listener.close()
 
 
-def ask(host, door, size=1):
-    with Association(host, *door) as association:
+def ask(host, vip, size=1):
+    with Association(host, *vip) as association:
         return association.ask(PATIENT, size)
 
 
@@ -92,38 +92,38 @@ def test_every_client_reaches_every_kind_of_address(world):
     for client, kind, family in product(("pod", "node", "outsider"), EVERY.split(), (4, 6)):
         # To its own address, the node sizes its packets for the loopback link, and SCTP has no MSS to clamp.
         size = 1 if client == kind == "node" else 20_000
-        reply = ask(world.hosts[client], world.remote.door(kind, family), size)
+        reply = ask(world.hosts[client], world.remote.vip(kind, family), size)
         assert reply.server == "remote1", (client, kind, family)
 
 
 @pytest.mark.parametrize("family", [4, 6])
 def test_the_source_is_kept_or_masked_as_for_tcp(world, family):
     pod, node, outsider = (each.address(family) for each in (world.pod, world.node, world.outsider))
-    assert ask(world.pod, world.remote.door("cluster", family)) == ("remote1", pod)
-    assert ask(world.outsider, world.remote.door("node", family)) == ("remote1", node)
-    assert ask(world.outsider, world.local.door("node", family)) == ("local1", outsider)
+    assert ask(world.pod, world.remote.vip("cluster", family)) == ("remote1", pod)
+    assert ask(world.outsider, world.remote.vip("node", family)) == ("remote1", node)
+    assert ask(world.outsider, world.local.vip("node", family)) == ("local1", outsider)
 
 
 def test_associations_spread_unless_there_is_affinity(world):
-    assert {ask(world.pod, world.local.door("cluster")).server for _ in range(24)} == {"local1", "remote1"}
-    (only,) = {ask(world.pod, world.sticky.door("cluster")).server for _ in range(12)}
+    assert {ask(world.pod, world.local.vip("cluster")).server for _ in range(24)} == {"local1", "remote1"}
+    (only,) = {ask(world.pod, world.sticky.vip("cluster")).server for _ in range(12)}
     assert only in ("local1", "remote1", "remote2")
 
 
 @pytest.mark.parametrize("family", [4, 6])
 def test_no_endpoint_means_a_refusal(world, family):
     """SCTP takes an ICMP port-unreachable for a passing error, and reports it only to a socket that asks."""
-    with Association(world.pod, *world.empty.door("cluster", family)) as association:
+    with Association(world.pod, *world.empty.vip("cluster", family)) as association:
         association.socket.setsockopt(*RECEIVE_ERRORS[family], 1)
         assert association.ask(2 * PATIENT).server == REFUSED
 
 
 def test_an_association_outlives_its_endpoint(world):
-    door = world.moving.door("cluster")
-    with Association(world.pod, *door) as held:
+    vip = world.moving.vip("cluster")
+    with Association(world.pod, *vip) as held:
         assert held.ask(PATIENT).server == "remote1"
         world.source.apply(*slices(world.moving.name, [world.hosts["remote2"]]))
-        wait_equal(lambda: ask(world.pod, door).server, "remote2")
+        wait_equal(lambda: ask(world.pod, vip).server, "remote2")
         assert held.ask(PATIENT).server == "remote1"
 
 

@@ -10,7 +10,7 @@ from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.pod_path.samples import LostPath
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
-_Door = tuple[str, int]  # A DNS address, and the port that the firewall sees.
+_Vip = tuple[str, int]  # A DNS address, and the port that the firewall sees.
 
 _ASK_AGAIN = "Run this on a node that has pods, beside an agent that does not report DnsPathUnchecked."
 _SAFE = "This opens nothing to the LAN, whose queries the agent drops itself."
@@ -28,12 +28,12 @@ def dns_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
     elif paths and paths.blocked_dns:
         links = ", ".join(sorted({each.link for each in paths.blocked_dns}))
-        doors = sorted({(each.address, each.port) for each in paths.blocked_dns})
+        vips = sorted({(each.address, each.port) for each in paths.blocked_dns})
         yield (
             "error",
-            f"Pods on {links} get no answer from the agent at {', '.join(dict(doors))}."
+            f"Pods on {links} get no answer from the agent at {', '.join(dict(vips))}."
             " Those that ask kube-dns are sent on to its pods, if it has any, and so depend on the uplink.",
-            _dns_remedy(firewall, doors)
+            _dns_remedy(firewall, vips)
             or "Accept port 53 to those addresses, and the replies, in this node's firewall and network"
             " policies. A policy that admits only replies to tracked flows needs --dns-conntrack.",
         )
@@ -70,18 +70,18 @@ def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _dns_remedy(firewall: Firewall, doors: Collection[_Door]) -> str:
+def _dns_remedy(firewall: Firewall, vips: Collection[_Vip]) -> str:
     commands = []
     has_ufw = _has_ufw(firewall)
     if has_ufw:
-        commands += [f"ufw allow to {address} port {port}" for address, port in doors]
+        commands += [f"ufw allow to {address} port {port}" for address, port in vips]
         if any(_shuts("OUTPUT", dump) for dump in firewall.iptables.values()):
-            commands += [f"ufw allow out from {address} port {port}" for address, port in doors]
+            commands += [f"ufw allow out from {address} port {port}" for address, port in vips]
     if _has_firewalld(firewall):
         rules = (
             f"rule family=ipv{family_of(address)} destination address={address}"
             f" port port={port} protocol={each}"
-            for address, port in doors
+            for address, port in vips
             for each in ("udp", "tcp")
         )
         options = " ".join(f"--add-rich-rule='{rule} accept'" for rule in rules)
@@ -92,23 +92,23 @@ def _dns_remedy(firewall: Firewall, doors: Collection[_Door]) -> str:
             f"{program} -I {chain} -{end} {address} -p {protocol} --{end}port {port} -j ACCEPT"
             for chain, end in (("INPUT", "d"), ("OUTPUT", "s"))
             if _shuts(chain, dump)
-            for address, port in doors
+            for address, port in vips
             if (family_of(address) == 6) == program.startswith("ip6")
             for protocol in ("udp", "tcp")
         ]
     for chain in firewall.nft_chains:
         if chain.shuts in ("input", "output") and not _is_managed(chain):
-            commands += _nft_commands(chain, doors)
+            commands += _nft_commands(chain, vips)
     if not commands:
         return ""
     return f"Run `{'; '.join(commands)}`{'' if lasting == len(commands) else ' at each boot'}. {_SAFE}"
 
 
-def _nft_commands(chain: NftChain, doors: Collection[_Door]) -> list[str]:
+def _nft_commands(chain: NftChain, vips: Collection[_Vip]) -> list[str]:
     end, place = "d" if chain.shuts == "input" else "s", shlex.join((chain.family, chain.table, chain.name))
     return [
         f"nft insert rule {place} {ip} {end}addr {address} th {end}port {port} accept"
-        for address, port in doors
+        for address, port in vips
         if chain.family in ("inet", ip := "ip6" if family_of(address) == 6 else "ip")
     ]
 

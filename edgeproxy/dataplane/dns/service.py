@@ -10,8 +10,8 @@ from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import link
 from edgeproxy.dataplane.dns.arp import ArpFilter, Hidden
 from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Path, Takeover
-from edgeproxy.dataplane.frontends import Setting
-from edgeproxy.dataplane.model import DnsListener, DnsRules, Door
+from edgeproxy.dataplane.frontends import NodeSetup
+from edgeproxy.dataplane.model import DnsListener, DnsRules, Vip
 from edgeproxy.dataplane.pod_path.checks import WAITS, PathChecker, is_from_another_server
 from edgeproxy.dataplane.pod_path.entrances import Entrance, entrances
 from edgeproxy.dataplane.pod_path.trial import BlockedDns
@@ -31,7 +31,7 @@ class DnsPath:
         self,
         context: Context,
         host: HostMonitor,
-        setting: Callable[[], Setting],
+        setup: Callable[[], NodeSetup],
         checker: PathChecker,
         on_change: Callable[[], None],
     ) -> None:
@@ -40,14 +40,14 @@ class DnsPath:
         self.on_other_server: Callable[[], None] = lambda: (
             None
         )  # It gets the queries for a port that we share.
-        self._context, self._host, self._setting = context, host, setting
+        self._context, self._host, self._setup = context, host, setup
         self._checker, self._on_change = checker, on_change
         self._wakeup, self._arp = Wakeup(), ArpFilter()
         self._reset()
 
     def _reset(self) -> None:
         self._takeover = Takeover()
-        self._ports: dict[Door, int] | None = None if self._context.config.dns.enabled else {}
+        self._ports: dict[Vip, int] | None = None if self._context.config.dns.enabled else {}
         self._inherited = False  # Whether the predecessor's takeover has been looked at.
         self._settled = False
         self._written: DnsRules | None = None
@@ -58,9 +58,9 @@ class DnsPath:
 
     def set_listeners(self, ports: Mapping[tuple[str, str], int]) -> None:
         """By address and protocol."""
-        doors = {Door(family_of(name[0]), *name, DNS_PORT): port for name, port in ports.items()}
-        if doors != self._ports:
-            self._ports = doors
+        vips = {Vip(family_of(name[0]), *name, DNS_PORT): port for name, port in ports.items()}
+        if vips != self._ports:
+            self._ports = vips
             self._wakeup()
             self._on_change()
 
@@ -72,10 +72,10 @@ class DnsPath:
         return self._settled
 
     def entrances(self) -> list[Entrance]:
-        facts, setting = self._host.facts, self._setting()
-        if (seen := (facts, setting.own_addresses, setting.pod_cidrs)) != self._seen:
-            self._seen, self._outside = seen, facts.outside_links(setting.own_addresses, setting.pod_cidrs)
-            self._entrances = entrances(facts, self._outside, setting.pod_cidrs)
+        facts, setup = self._host.facts, self._setup()
+        if (seen := (facts, setup.own_addresses, setup.pod_cidrs)) != self._seen:
+            self._seen, self._outside = seen, facts.outside_links(setup.own_addresses, setup.pod_cidrs)
+            self._entrances = entrances(facts, self._outside, setup.pod_cidrs)
         return self._entrances
 
     def rules(self) -> DnsRules | None:
@@ -90,12 +90,12 @@ class DnsPath:
         self.entrances()
         config = self._context.config.dns
         listeners = []
-        for door, port in sorted(self._ports.items()):
-            links = self._takeover.links_for(door) if self._has_other_way(door) else None
+        for vip, port in sorted(self._ports.items()):
+            links = self._takeover.links_for(vip) if self._has_other_way(vip) else None
             rewritten = port != DNS_PORT and self.rewrites_ports
             tracked = config.conntrack or (port != DNS_PORT and not rewritten)
-            for_node = links != () or not any(each.family == door.family for each in self._entrances)
-            listeners.append(DnsListener(door, port, tracked, rewritten, links, for_node))
+            for_node = links != () or not any(each.family == vip.family for each in self._entrances)
+            listeners.append(DnsListener(vip, port, tracked, rewritten, links, for_node))
         return DnsRules(tuple(listeners), self._outside)
 
     async def before_rules(self, rules: DnsRules) -> bool:
@@ -141,16 +141,16 @@ class DnsPath:
             await asyncio.sleep(RECHECK_SECONDS)
             await self._check(self._takeover.due(time.monotonic()))
         self._wakeup()  # For the links that have not had their turn.
-        ports = {each.door: each.filtered_port for each in self._written.listeners} if self._written else {}
+        ports = {each.vip: each.filtered_port for each in self._written.listeners} if self._written else {}
         return tuple(
-            BlockedDns(entrance.link, door.address, door.protocol, ports.get(door, DNS_PORT))
-            for entrance, door in sorted(self._takeover.blocked())
+            BlockedDns(entrance.link, vip.address, vip.protocol, ports.get(vip, DNS_PORT))
+            for entrance, vip in sorted(self._takeover.blocked())
         )
 
-    async def _inherit(self, doors: Collection[Door]) -> None:
+    async def _inherit(self, vips: Collection[Vip]) -> None:
         """Check a predecessor's takeover under its own rules, so that ours begin where those left off."""
         held = link.held_addresses(self._host.facts)
-        self._takeover.follow(self.entrances(), [each for each in doors if each.address in held])
+        self._takeover.follow(self.entrances(), [each for each in vips if each.address in held])
         paths = [path for path in self._takeover.due(0) if path[1].address not in self._configured]
         await self._check(paths, brief=True)
         self._inherited = True
@@ -183,9 +183,9 @@ class DnsPath:
     def _report(self) -> None:
         message = None
         if blocked := self._takeover.blocked():
-            addresses = ", ".join(sorted({door.address for _, door in blocked}))
+            addresses = ", ".join(sorted({vip.address for _, vip in blocked}))
             message = f"this node's firewall keeps pods from the agent at {addresses}"
-            if any(self._has_other_way(door) for _, door in blocked):
+            if any(self._has_other_way(vip) for _, vip in blocked):
                 message += ", so kube-dns is left to its own pods"
             message += "; `edgeproxy doctor` prints the rule to add"
         self._context.problems.set("DnsBlocked", _SUBJECT, message)
@@ -194,18 +194,18 @@ class DnsPath:
     def _configured(self) -> tuple[str, ...]:
         return self._context.config.dns.addresses
 
-    def _has_other_way(self, door: Door) -> bool:
+    def _has_other_way(self, vip: Vip) -> bool:
         """Without pods behind kube-dns, leaving its address alone would help nobody."""
-        slices = self._context.store.slices_of(KUBE_DNS) if door.address not in self._configured else ()
+        slices = self._context.store.slices_of(KUBE_DNS) if vip.address not in self._configured else ()
         return any(
-            is_usable(endpoint) and family_of(endpoint.address) == door.family
+            is_usable(endpoint) and family_of(endpoint.address) == vip.family
             for owner in slices
             for endpoint in owner.endpoints
         )
 
     async def _hide_from_arp(self, rules: DnsRules) -> None:
         addresses = tuple(each for each in rules.addresses(4) if each not in self._configured)
-        hidden = _hidden(addresses, rules.outside_links, self._host.facts, self._setting().own_addresses)
+        hidden = _hidden(addresses, rules.outside_links, self._host.facts, self._setup().own_addresses)
         if hidden != self._hidden:
             self._hidden, failure = hidden, None
             try:
@@ -225,8 +225,8 @@ class DnsPath:
         return failure is None
 
 
-def _ports_of(rules: DnsRules) -> dict[Door, int]:
-    return {each.door: each.port for each in rules.listeners}
+def _ports_of(rules: DnsRules) -> dict[Vip, int]:
+    return {each.vip: each.port for each in rules.listeners}
 
 
 def _hidden(

@@ -4,9 +4,9 @@ kube-dns stays an ordinary Service. The takeover is a rule in front of it, so a 
 take still reaches the Service's pods. The rule takes a link's queries only while a check shows that a pod on
 that link gets our answer:
 
-- A path is one link and one door. It is *open* once a check passes, and *shut* if its first check fails.
+- A path is one link and one vip. It is *open* once a check passes, and *shut* if its first check fails.
 - An open path shuts only after two failed checks in a row, and a shut one opens after one that passes.
-- While some path to a door is open and none is shut, a new link is taken before its first check. A new pod
+- While some path to a vip is open and none is shut, a new link is taken before its first check. A new pod
   on a site that is offline would otherwise wait for pods that it cannot reach.
 """
 
@@ -14,10 +14,10 @@ import math
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
-from edgeproxy.dataplane.model import Door
+from edgeproxy.dataplane.model import Vip
 from edgeproxy.dataplane.pod_path.entrances import Entrance
 
-Path: TypeAlias = tuple[Entrance, Door]
+Path: TypeAlias = tuple[Entrance, Vip]
 
 CHECK_SECONDS = 5.0
 RECHECK_SECONDS = 0.2  # After a first failure.
@@ -31,10 +31,8 @@ class Takeover:
         self._open: dict[Path, bool] = {}  # Those that have been checked.
         self._failures: dict[Path, int] = {}  # In a row.
 
-    def follow(self, entrances: Collection[Entrance], doors: Collection[Door]) -> None:
-        paths = [
-            (entrance, door) for entrance in entrances for door in doors if door.family == entrance.family
-        ]
+    def follow(self, entrances: Collection[Entrance], vips: Collection[Vip]) -> None:
+        paths = [(entrance, vip) for entrance in entrances for vip in vips if vip.family == entrance.family]
         self._due = {path: self._due.get(path, 0.0) for path in paths}
         self._open = {path: value for path, value in self._open.items() if path in self._due}
         self._failures = {path: value for path, value in self._failures.items() if path in self._due}
@@ -68,9 +66,9 @@ class Takeover:
         if changed:  # A firewall has come or gone, so the other links should not wait for their turn.
             self._due |= {path: min(due, now) for path, due in self._due.items() if path not in passed}
 
-    def links_for(self, door: Door) -> tuple[str, ...] | None:
+    def links_for(self, vip: Vip) -> tuple[str, ...] | None:
         """Whose queries to take. None: those of every link to pods."""
-        states = {entrance.link: value for (entrance, each), value in self._open.items() if each == door}
+        states = {entrance.link: value for (entrance, each), value in self._open.items() if each == vip}
         if states and all(states.values()):
             return None
         return tuple(sorted(link for link, is_open in states.items() if is_open))
@@ -80,10 +78,10 @@ class Takeover:
 
         One pod's link may be shut by its network policy, and a bridge outside the pod range may have no pods.
         """
-        served = {door for (_, door), is_open in self._open.items() if is_open}
+        served = {vip for (_, vip), is_open in self._open.items() if is_open}
         return [
-            (entrance, door)
-            for (entrance, door), failures in self._failures.items()
+            (entrance, vip)
+            for (entrance, vip), failures in self._failures.items()
             if failures >= _CONFIRMED
-            if door not in served or (entrance.in_pod_range and not entrance.routed)
+            if vip not in served or (entrance.in_pod_range and not entrance.routed)
         ]

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from edgeproxy.dataplane.iptables import hooks, tools
 from edgeproxy.dataplane.iptables.chains import masquerade_bit
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, Door
+from edgeproxy.dataplane.model import HOP_LINK, Vip
 
 # Unlike the iptables back end's names, so that it never takes these for leftovers of its own.
 PREFIX = "EDGEPROXY."
@@ -19,12 +19,12 @@ BUILT_IN = ("FORWARD", "INPUT")
 _CATCH_ALL = re.compile(r'(-m comment --comment ("[^"]*"|\S+) )?-j (DROP|REJECT( --reject-with \S+)?)')
 
 
-def rules(unmasqueraded: Collection[Door], health_check_ports: Collection[int], marks: Marks) -> tools.Chains:
+def rules(unmasqueraded: Collection[Vip], health_check_ports: Collection[int], marks: Marks) -> tools.Chains:
     """By built-in chain. A flow that keeps its source has no mark, and is known by what it asked for."""
 
-    def asked_for(door: Door) -> str:
-        address = f" --ctorigdst {door.address}" if door.address else ""
-        return f"-p {door.protocol} -m conntrack --ctstate DNAT{address} --ctorigdstport {door.port}"
+    def asked_for(vip: Vip) -> str:
+        address = f" --ctorigdst {vip.address}" if vip.address else ""
+        return f"-p {vip.protocol} -m conntrack --ctstate DNAT{address} --ctorigdstport {vip.port}"
 
     forwarded = [
         "-m conntrack --ctstate RELATED,ESTABLISHED",

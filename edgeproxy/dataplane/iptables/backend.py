@@ -10,7 +10,7 @@ from edgeproxy.dataplane.iptables import hooks, host_rules, tools, tree
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 from edgeproxy.dataplane.nftables import requests
 
 _NAT_HOOKS = [
@@ -18,7 +18,7 @@ _NAT_HOOKS = [
     Hook("OUTPUT", tree.SERVICES),
     Hook("POSTROUTING", tree.POSTROUTING),
 ]
-_UDP_DOOR = re.compile(rf"(?:-d ([^/]+)/\d+ )?-p udp -m udp --dport (\d+) .*-j {PREFIX}F-")
+_UDP_VIP = re.compile(rf"(?:-d ([^/]+)/\d+ )?-p udp -m udp --dport (\d+) .*-j {PREFIX}F-")
 _CHANGING_TEXT = re.compile(r"^#.*|\[\d+:\d+\]$", re.MULTILINE)  # Dates and packet counters.
 _TRIAL_PREFIX = f"{PREFIX[:-1]}_"  # As long as PREFIX, since names are at their limit.
 
@@ -34,7 +34,7 @@ class IptablesBackend:
         self._host_tables: Mapping[str, Table] = {}
         self._last_seen: object = None  # What the kernel looked like when it was last found right.
 
-    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
+    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         self._tree, fresh = None, tree.Tree(self._family, pod_cidrs, self._marks)
         fresh.apply((None, frontend) for frontend in frontends)
         saved = tools.parse(self._tools.save())
@@ -44,8 +44,8 @@ class IptablesBackend:
             rule for name, chain in saved.get("nat", {}).items() if name.startswith(PREFIX) for rule in chain
         )
         return {
-            Door(self._family, found[1] or "", "udp", int(found[2]))
-            for found in map(_UDP_DOOR.match, rules)
+            Vip(self._family, found[1] or "", "udp", int(found[2]))
+            for found in map(_UDP_VIP.match, rules)
             if found
         }
 

@@ -14,11 +14,11 @@ from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import (
     Action,
     Balance,
-    Door,
     Frontend,
     Masquerade,
     Target,
     Verdict,
+    Vip,
 )
 
 PREFIX = "EDGEPROXY-"
@@ -61,19 +61,19 @@ def _digest(*parts: object) -> str:
 
 
 def entry_rule(frontend: Frontend) -> str:
-    door = frontend.door
-    address = f"-d {door.address} " if door.address else ""
+    vip = frontend.vip
+    address = f"-d {vip.address} " if vip.address else ""
     comment = _NOT_IN_A_NAME.sub("_", "/".join(frontend.service))[:128]
-    match = f"{address}-p {door.protocol} -m {door.protocol} --dport {door.port}"
-    return f'{match} -m comment --comment "{comment}" -j {_entry(door)}'
+    match = f"{address}-p {vip.protocol} -m {vip.protocol} --dport {vip.port}"
+    return f'{match} -m comment --comment "{comment}" -j {_entry(vip)}'
 
 
-def _entry(door: Door) -> str:
-    return f"{PREFIX}F-{_digest(*door)}"
+def _entry(vip: Vip) -> str:
+    return f"{PREFIX}F-{_digest(*vip)}"
 
 
 def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) -> Chains:
-    entry = _entry(frontend.door)
+    entry = _entry(frontend.vip)
     rules = [f"{_FROM_NODE} -j RETURN"] if frontend.ignores_node else []
     chains = {entry: rules}
     if frontend.allowed_sources is not None:
@@ -105,15 +105,15 @@ def _action_rules(frontend: Frontend, action: Action, chains: Chains, marks: Mar
     for index, target in enumerate(action.targets):
         left = len(action.targets) - index
         chance = f"-m statistic --mode random --probability {1 / left:.10f} " if left > 1 else ""
-        host = f"[{target.address}]" if frontend.door.family == 6 else target.address
+        host = f"[{target.address}]" if frontend.vip.family == 6 else target.address
         protocol, translate = (
-            f"-p {frontend.door.protocol} ",
+            f"-p {frontend.vip.protocol} ",
             f"-j DNAT --to-destination {host}:{target.port}",
         )
         if not (action.affinity_seconds or target.hop):
             picks.append(protocol + chance + translate)
             continue
-        own = f"{PREFIX}T-{_digest(*frontend.door, target.address, target.port, target.hop)}"
+        own = f"{PREFIX}T-{_digest(*frontend.vip, target.address, target.port, target.hop)}"
         chains[own] = [*_hop_rules(target, marks), protocol + translate]
         picks.append(f"{chance}-j {own}")
         if action.affinity_seconds:

@@ -18,8 +18,8 @@ def rules(listeners: Sequence[DnsListener], outside_links: Sequence[str]) -> dic
         made.setdefault((table, chain), []).extend(lines)
 
     for listener in listeners:
-        address, protocol = listener.door.address, f"-p {listener.door.protocol} -m {listener.door.protocol}"
-        host = f"[{address}]" if listener.door.family == 6 else address
+        address, protocol = listener.vip.address, f"-p {listener.vip.protocol} -m {listener.vip.protocol}"
+        host = f"[{address}]" if listener.vip.family == 6 else address
         table = "nat" if listener.tracked else "raw"
         # A translation that changes nothing still keeps the Services' rules from making theirs.
         take = f"-j DNAT --to-destination {host}:{listener.port}" if listener.tracked else "-j CT --notrack"

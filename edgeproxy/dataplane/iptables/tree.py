@@ -1,6 +1,6 @@
 """All Service chains of the nat table, and which of them a change touches. No I/O.
 
-iptables can only walk a list. So doors hang in a tree, two levels of sixteen branches by the low bits of the
+iptables can only walk a list. So vips hang in a tree, two levels of sixteen branches by the low bits of the
 address, or by ranges of a NodePort: at 5,000 Services a packet meets some 40 rules.
 """
 
@@ -97,15 +97,15 @@ class Tree:
         return sorted(self._branches.get(name, ()), key=lambda rule: (rule.endswith(chains.REFUSE), rule))
 
     def _paths(self, frontend: Frontend) -> list[_Path]:
-        door, entry = frontend.door, chains.entry_rule(frontend)
-        if not door.address:
-            paths = [_with_leaf_rule(_port_way(door.protocol, door.port), entry)]
+        vip, entry = frontend.vip, chains.entry_rule(frontend)
+        if not vip.address:
+            paths = [_with_leaf_rule(_port_way(vip.protocol, vip.port), entry)]
         else:
-            paths = [self._by_address(_ADDRESSES, door.address, entry)]
+            paths = [self._by_address(_ADDRESSES, vip.address, entry)]
         if frontend.is_cluster_ip:
-            paths.append(self._by_address(_ADDRESSES, door.address, f"-d {door.address} -j {chains.REFUSE}"))
+            paths.append(self._by_address(_ADDRESSES, vip.address, f"-d {vip.address} -j {chains.REFUSE}"))
         if frontend.is_gateway:  # As a branch is sorted, this comes ahead of its ports.
-            paths.append([(_NODE_PORTS, f"-d {door.address} -j RETURN")])
+            paths.append([(_NODE_PORTS, f"-d {vip.address} -j RETURN")])
         for own in {
             each.address for balance in frontend.balances() for each in balance.targets if each.local
         }:

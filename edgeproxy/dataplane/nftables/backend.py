@@ -9,7 +9,7 @@ from contextlib import suppress
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import Change, Door, Frontend, HostRules
+from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 from edgeproxy.dataplane.nftables import elements, host_rules, layout, requests, tickets
 from edgeproxy.dataplane.nftables.elements import Generation
 from edgeproxy.dataplane.nftables.events import ForeignChanges
@@ -17,7 +17,7 @@ from edgeproxy.dataplane.nftables.layout import Layout
 from edgeproxy.dataplane.nftables.library import ANCHOR_SET, Nft
 
 _GENERATION = re.compile(r"g(\d{1,9})/")
-_UDP_DOOR = re.compile(r"(?:([0-9a-f.:]+) \. )?udp \. (\d+) :")
+_UDP_VIP = re.compile(r"(?:([0-9a-f.:]+) \. )?udp \. (\d+) :")
 _TABLES = (layout.TABLE, host_rules.TABLE)
 _TRIAL_BATCH = 100  # Frontends.
 
@@ -34,7 +34,7 @@ class NftablesBackend:
         self._live = Generation(Layout(family, 0, marks), tickets.Tickets())
         self._table = self._live.layout.table
 
-    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Door]:
+    def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         taken = (
             int(found[1]) for name in itertools.chain(*self._objects()) if (found := _GENERATION.match(name))
         )
@@ -57,14 +57,14 @@ class NftablesBackend:
             )
             raise
         self._live = fresh
-        doors = {
-            door
+        vips = {
+            vip
             for name in sets
             if name.endswith(("/addresses", "/node-ports"))
-            for door in self._udp_doors(name)
+            for vip in self._udp_vips(name)
         }
         self._delete(chains, sets)
-        return doors
+        return vips
 
     def update(self, changes: Sequence[Change]) -> None:
         # Before Linux 6.2 a chain cannot be deleted just after the element that named it, so a picker
@@ -159,9 +159,9 @@ class NftablesBackend:
             return self._nft.list_map(self._table, name)
         return ""
 
-    def _udp_doors(self, name: str) -> list[Door]:
-        found = _UDP_DOOR.findall(self._list_map(name))
-        return [Door(self._family, address, "udp", int(port)) for address, port in found]
+    def _udp_vips(self, name: str) -> list[Vip]:
+        found = _UDP_VIP.findall(self._list_map(name))
+        return [Vip(self._family, address, "udp", int(port)) for address, port in found]
 
     def _inherit_tickets(self, sets: list[str], frontends: Collection[Frontend]) -> tickets.Tickets:
         inherited: dict[tuple[str, str], list[str]] = {}
@@ -171,7 +171,7 @@ class NftablesBackend:
                     inherited.setdefault(place, []).extend(found)
         book = tickets.Tickets()
         for frontend in frontends if inherited else ():
-            book.inherit(frontend, elements.door_key(frontend.door), inherited)
+            book.inherit(frontend, elements.vip_key(frontend.vip), inherited)
         return book
 
     def _switch_to(self, fresh: Layout) -> None:

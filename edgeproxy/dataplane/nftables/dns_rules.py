@@ -22,7 +22,7 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
     """By chain. A chain comes before those that jump to it."""
     if not listeners:
         return {}
-    ours = _set(dict.fromkeys(each.door.address for each in listeners))
+    ours = _set(dict.fromkeys(each.vip.address for each in listeners))
     # Every packet meets the hooks' rules, so there are few, and the cheapest test comes first.
     transports = "meta l4proto { tcp, udp }"
     query = f"th dport {DNS_PORT} {transports} {ip} daddr {ours}"
@@ -52,37 +52,37 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
 
 
 def _to(ip: str, listener: DnsListener) -> str:
-    return f"{ip} daddr {listener.door.address} {listener.door.protocol} dport {DNS_PORT}"
+    return f"{ip} daddr {listener.vip.address} {listener.vip.protocol} dport {DNS_PORT}"
 
 
 def _take(listener: DnsListener) -> str:
     """A translation that changes nothing still keeps the Services' rules from making theirs."""
-    host = f"[{listener.door.address}]" if listener.door.family == 6 else listener.door.address
+    host = f"[{listener.vip.address}]" if listener.vip.family == 6 else listener.vip.address
     return f"dnat to {host}:{listener.filtered_port}" if listener.tracked else "notrack"
 
 
 def _take_from_pods(ip: str, listener: DnsListener) -> list[str]:
     if listener.links is None:
         return [f"{_to(ip, listener)} {_take(listener)}"]
-    clients = [f"{listener.door.protocol} sport {CHECK_PORTS[0]}-{CHECK_PORTS[-1]}"]
+    clients = [f"{listener.vip.protocol} sport {CHECK_PORTS[0]}-{CHECK_PORTS[-1]}"]
     if listener.links:
         clients.append("iifname " + _set(f'"{name}"' for name in listener.links))
     return [f"{_to(ip, listener)} {each} {_take(listener)}" for each in clients]
 
 
 def _rewrite_query(ip: str, listener: DnsListener) -> list[str]:
-    rewrite = f"{listener.door.protocol} dport set {listener.port}"
+    rewrite = f"{listener.vip.protocol} dport set {listener.port}"
     lines = [f"{_to(ip, listener)} {rewrite}"]
-    if listener.door.protocol == "udp" and listener.door.family == 4:
+    if listener.vip.protocol == "udp" and listener.vip.family == 4:
         # Zero means that the sender made no checksum, and nft 1.0.6 would adjust it all the same.
         lines.insert(0, f"{_to(ip, listener)} udp checksum 0 {rewrite} udp checksum set 0")
     return lines
 
 
 def _reply(ip: str, listener: DnsListener) -> list[str]:
-    protocol = listener.door.protocol
+    protocol = listener.vip.protocol
     steps = [f"{protocol} sport set {DNS_PORT}"] * listener.rewritten + ["notrack"] * (not listener.tracked)
-    match = f"{ip} saddr {listener.door.address} {protocol} sport {listener.port}"
+    match = f"{ip} saddr {listener.vip.address} {protocol} sport {listener.port}"
     return [f"{match} {' '.join(steps)}"] if steps else []
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from edgeproxy.dataplane.marks import bits_of
-from edgeproxy.dataplane.model import Action, Balance, Change, Door, Frontend, Target, Verdict
+from edgeproxy.dataplane.model import Action, Balance, Change, Frontend, Target, Verdict, Vip
 from edgeproxy.dataplane.nftables.layout import Layout, Picker, hop_set, slot_key
 from edgeproxy.dataplane.nftables.tickets import Tickets
 
@@ -15,9 +15,9 @@ MAX_ELEMENTS_AT_ONCE = 1000
 Elements: TypeAlias = dict[str, dict[str, str]]  # Set or map name, key, value. A set's values are "".
 
 
-def door_key(door: Door) -> str:
-    port = f"{door.protocol} . {door.port}"
-    return f"{door.address} . {port}" if door.address else port
+def vip_key(vip: Vip) -> str:
+    port = f"{vip.protocol} . {vip.port}"
+    return f"{vip.address} . {port}" if vip.address else port
 
 
 class _Transaction:
@@ -96,8 +96,8 @@ class Generation:
 
     def elements(self, frontend: Frontend) -> Elements:
         """Those that belong to this frontend alone."""
-        g, key = self.layout.prefix, door_key(frontend.door)
-        kind = "addresses" if frontend.door.address else "node-ports"
+        g, key = self.layout.prefix, vip_key(frontend.vip)
+        kind = "addresses" if frontend.vip.address else "node-ports"
         elements: Elements = {}
         elements[g + kind] = {key: self._verdict(frontend, frontend.action, False, key, elements)}
         if frontend.outside is not None:
@@ -117,7 +117,7 @@ class Generation:
         if not isinstance(action, Balance):
             refuse = f"goto {self.layout.prefix}refuse"
             return {Verdict.REFUSE: refuse, Verdict.DROP: "drop", Verdict.IGNORE: "accept"}[action]
-        picker = _picker(frontend.door, action, outside)
+        picker = _picker(frontend.vip, action, outside)
         name, targets = self._pickers[picker], action.targets
         if picker.ticketed:
             ticket_of: Callable[[Target], str] = lambda target: self._tickets.of(frontend, target)  # noqa: E731
@@ -142,11 +142,11 @@ class Generation:
         shared_before: dict[tuple[str, str], bool],
     ) -> None:
         """Keep count of the users of what frontends share: pickers, tickets and some set elements."""
-        shared = [("cluster-ips", frontend.door.address)] if frontend.is_cluster_ip else []
-        shared += [("gateways", frontend.door.address)] if frontend.is_gateway else []
+        shared = [("cluster-ips", frontend.vip.address)] if frontend.is_cluster_ip else []
+        shared += [("gateways", frontend.vip.address)] if frontend.is_gateway else []
         for outside, action in ((False, frontend.action), (True, frontend.outside)):
             if isinstance(action, Balance):
-                picker = _picker(frontend.door, action, outside)
+                picker = _picker(frontend.vip, action, outside)
                 self._picker_users[picker] += step
                 if picker not in self._pickers:
                     self._pickers[picker] = self.layout.name(picker)
@@ -178,8 +178,8 @@ class Generation:
         return str(transaction)
 
 
-def _picker(door: Door, balance: Balance, outside: bool) -> Picker:
+def _picker(vip: Vip, balance: Balance, outside: bool) -> Picker:
     hops = any(target.hop for target in balance.targets)
     return Picker(
-        not door.address, outside, balance.masquerade, len(balance.targets), balance.affinity_seconds, hops
+        not vip.address, outside, balance.masquerade, len(balance.targets), balance.affinity_seconds, hops
     )

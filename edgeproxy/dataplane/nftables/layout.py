@@ -77,7 +77,7 @@ class Layout:
         self.prefix = f"g{generation}/"
         self._loopback = "::1" if family == 6 else "127.0.0.0/8"
         self._port_key = port = "meta l4proto . th dport"
-        self._address_key = door = f"{self.ip} daddr . {port}"
+        self._address_key = vip = f"{self.ip} daddr . {port}"
         source, g = f"{self.ip} saddr", self.prefix
         # nft 1.0.6 miscompiles `meta l4proto` in the key of a set of ranges.
         self._allowed_key = (
@@ -90,12 +90,12 @@ class Layout:
             f"{g}cluster-ips": f"typeof {source};",
             f"{g}gateways": f"typeof {source};",
             f"{g}hairpins": f"typeof {source} . {self.ip} daddr;",
-            f"{g}not-for-node": f"typeof {door};",
-            f"{g}guarded": f"typeof {door};",
+            f"{g}not-for-node": f"typeof {vip};",
+            f"{g}guarded": f"typeof {vip};",
             f"{g}allowed": f"typeof {self._allowed_key}; flags interval;",
-            f"{g}addresses": f"typeof {door} : verdict;",
+            f"{g}addresses": f"typeof {vip} : verdict;",
             f"{g}node-ports": f"typeof {port} : verdict;",
-            f"{g}outside-addresses": f"typeof {door} : verdict;",
+            f"{g}outside-addresses": f"typeof {vip} : verdict;",
             f"{g}outside-node-ports": f"typeof {port} : verdict;",
         } | {g + hop_set(bit): "typeof meta priority;" for bit in bits_of(marks.hop_mask)}
 
@@ -116,7 +116,7 @@ class Layout:
         }
 
     def skeleton(self, pod_cidrs: Sequence[str]) -> str:
-        g, ip, door, port = self.prefix, self.ip, self._address_key, self._port_key
+        g, ip, vip, port = self.prefix, self.ip, self._address_key, self._port_key
         to_node = f"fib daddr type local {ip} daddr != {self._loopback} {ip} daddr != @{g}gateways"
         pods = ", ".join(map(str, collapse_addresses(map(ip_network, pod_cidrs))))  # type: ignore[type-var]
         masquerade = hex(self.marks.masquerade)
@@ -133,24 +133,24 @@ class Layout:
                     {self._allowed_key} != @{g}allowed drop
                 }}
                 chain {g}services {{
-                    {door} vmap @{g}addresses
+                    {vip} vmap @{g}addresses
                     {ip} daddr @{g}cluster-ips goto {g}refuse
                     {to_node} {port} vmap @{g}node-ports
                 }}
                 chain {g}outside {{
-                    {door} vmap @{g}outside-addresses
-                    {door} vmap @{g}addresses
+                    {vip} vmap @{g}outside-addresses
+                    {vip} vmap @{g}addresses
                     {to_node} {port} vmap @{g}outside-node-ports
                     goto {g}services
                 }}
                 chain {g}prerouting {{
-                    {door} @{g}guarded jump {g}guard
+                    {vip} @{g}guarded jump {g}guard
                     {ip} saddr @{g}pods goto {g}services
                     goto {g}outside
                 }}
                 chain {g}output {{
-                    {door} @{g}not-for-node accept
-                    {door} @{g}guarded jump {g}guard
+                    {vip} @{g}not-for-node accept
+                    {vip} @{g}guarded jump {g}guard
                     goto {g}services
                 }}
                 chain {g}postrouting {{

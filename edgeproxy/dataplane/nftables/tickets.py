@@ -13,17 +13,17 @@ from typing import TypeAlias
 from edgeproxy.cluster.records import Key
 from edgeproxy.dataplane.model import Balance, Frontend, Target
 
-# The tickets that the kernel holds, by the key of a door and the "address . port" of a target.
+# The tickets that the kernel holds, by the key of a VIP and the "address . port" of a target.
 Inherited: TypeAlias = Mapping[tuple[str, str], list[str]]
 
 _ELEMENT = re.compile(r"([^\s,{][^,{]*?) \. ([0-9a-f]+:[0-9a-f]+) : ([^\s,]+ \. \d+)")
 
 
 def parse_listing(listing: str) -> dict[tuple[str, str], list[str]]:
-    """From a listed map: the tickets at each door's key, for each "address . port"."""
+    """From a listed map: the tickets at each VIP's key, for each "address . port"."""
     found: dict[tuple[str, str], list[str]] = {}
-    for door, ticket, target in _ELEMENT.findall(listing.partition("elements =")[2]):
-        found.setdefault((door, target), []).append(ticket)
+    for vip, ticket, target in _ELEMENT.findall(listing.partition("elements =")[2]):
+        found.setdefault((vip, target), []).append(ticket)
     return found
 
 
@@ -36,12 +36,12 @@ class Tickets:
     def of(self, frontend: Frontend, target: Target) -> str:
         return self._tickets[_holder(frontend, target)]
 
-    def inherit(self, frontend: Frontend, door_key: str, inherited: Inherited) -> None:
+    def inherit(self, frontend: Frontend, vip_key: str, inherited: Inherited) -> None:
         """Take over the tickets that the kernel has, and with them every client's affinity."""
         for balance in frontend.balances():
             for target in balance.targets:
                 holder = _holder(frontend, target)
-                for ticket in inherited.get((door_key, f"{target.address} . {target.port}"), ()):
+                for ticket in inherited.get((vip_key, f"{target.address} . {target.port}"), ()):
                     if holder not in self._tickets and ticket not in self._taken:
                         self._tickets[holder] = ticket
                         self._taken.add(ticket)
@@ -72,4 +72,4 @@ class Tickets:
 
 
 def _holder(frontend: Frontend, target: Target) -> tuple[Key, str, str, Target]:
-    return frontend.service, frontend.port_name, frontend.door.protocol, target
+    return frontend.service, frontend.port_name, frontend.vip.protocol, target

@@ -4,7 +4,7 @@ import struct
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from edgeproxy.dataplane.model import Door
+from edgeproxy.dataplane.model import Vip
 
 SYN, RST, ACK = 0x02, 0x04, 0x10
 
@@ -23,12 +23,12 @@ class Packet(NamedTuple):
     payload: bytes = b""  # Of UDP.
 
 
-def udp(source: str, source_port: int, to: Door, payload: bytes) -> bytes:
+def udp(source: str, source_port: int, to: Vip, payload: bytes) -> bytes:
     segment = struct.pack("!4H", source_port, to.port, 8 + len(payload), 0) + payload
     return _in_ip(source, to.address, _UDP, segment, checksum_at=6)
 
 
-def tcp(source: str, source_port: int, to: Door, sequence: int, flags: int) -> bytes:
+def tcp(source: str, source_port: int, to: Vip, sequence: int, flags: int) -> bytes:
     segment = struct.pack("!HHIIBBHHH", source_port, to.port, sequence, 0, 5 << 4, flags, 0xFFFF, 0, 0)
     return _in_ip(source, to.address, _TCP, segment, checksum_at=16)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
-from edgeproxy.dataplane.model import Balance, Door, Frontend
+from edgeproxy.dataplane.model import Balance, Frontend, Vip
 from edgeproxy.dataplane.pod_path.entrances import Entrance
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
@@ -22,34 +22,34 @@ class LostPath(Struct, frozen=True):
 
 def choose(
     frontends: Iterable[Frontend], entrances: Collection[Entrance]
-) -> dict[tuple[Entrance, Door], bool]:
+) -> dict[tuple[Entrance, Vip], bool]:
     """The paths to try, and whether each stays on this node: a firewall may treat the two kinds apart."""
-    doors: dict[tuple[int, bool], list[Door]] = {}
+    vips: dict[tuple[int, bool], list[Vip]] = {}
     for frontend in frontends:
-        door, action = frontend.door, frontend.action
-        if frontend.is_cluster_ip and isinstance(action, Balance) and door[2:] != ("tcp", DNS_PORT):
+        vip, action = frontend.vip, frontend.action
+        if frontend.is_cluster_ip and isinstance(action, Balance) and vip[2:] != ("tcp", DNS_PORT):
             places = {target.local for target in action.targets}
-            if door.protocol == "tcp":
-                doors.setdefault((door.family, places == {True}), []).append(door)
+            if vip.protocol == "tcp":
+                vips.setdefault((vip.family, places == {True}), []).append(vip)
     ours = [each for each in entrances if each.in_pod_range] or list(entrances)
     return {
-        (entrance, door): local
-        for (family, local), kind in doors.items()
+        (entrance, vip): local
+        for (family, local), kind in vips.items()
         for entrance in [each for each in ours if each.family == family][:_SAMPLES]
-        for door in kind[:_SAMPLES]
+        for vip in kind[:_SAMPLES]
     }
 
 
 def lost(
-    chosen: Mapping[tuple[Entrance, Door], bool], seen: Mapping[tuple[Entrance, Door], object]
+    chosen: Mapping[tuple[Entrance, Vip], bool], seen: Mapping[tuple[Entrance, Vip], object]
 ) -> tuple[LostPath, ...]:
-    kinds: dict[tuple[int, bool], list[tuple[Entrance, Door]]] = {}
+    kinds: dict[tuple[int, bool], list[tuple[Entrance, Vip]]] = {}
     for path in seen:
         kinds.setdefault((path[1].family, chosen[path]), []).append(path)
     return tuple(
         LostPath(
             tuple(sorted({entrance.link for entrance, _ in paths})),
-            tuple(sorted({str(door) for _, door in paths})),
+            tuple(sorted({str(vip) for _, vip in paths})),
             *kind,
         )
         for kind, paths in sorted(kinds.items())

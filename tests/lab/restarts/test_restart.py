@@ -21,7 +21,7 @@ def test_a_restart_has_no_gap_and_moves_no_flow(world, backend):
     agent = world.start(backend)
 
     def once(source, family=4):
-        with Flow(world.pod, *sticky.door("cluster", family), source=source) as flow:
+        with Flow(world.pod, *sticky.vip("cluster", family), source=source) as flow:
             return flow.ask(PATIENT).server
 
     with ExitStack() as stack:

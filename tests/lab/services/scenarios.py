@@ -1,6 +1,6 @@
 """What a Service does with a packet. Real kube-proxy confirms every row.
 
-An expectation reads `CLIENTS > DOORS: WHO ANSWERS [, SOURCE]`. The source that the server sees is the
+An expectation reads `CLIENTS > VIPS: WHO ANSWERS [, SOURCE]`. The source that the server sees is the
 client's own (`kept`) or the node's (`masked`).
 """
 

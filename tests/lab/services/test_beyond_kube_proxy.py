@@ -199,7 +199,7 @@ def test_the_nodes_way_to_the_cloud_is_never_captured(world, backend):
             service.reaches(world.pod, for_pods, kind)
         service.back("far remote1")
         wait_for(
-            lambda s=service: ask(world.node, *s.door("balancer")).server == "remote1",
+            lambda s=service: ask(world.node, *s.vip("balancer")).server == "remote1",
             "the group's own endpoint",
         )
 
@@ -251,7 +251,7 @@ def test_a_tunnels_outer_packet_is_not_masqueraded(world, backend):
     )
     service = world.service("remote1")
     world.start(backend)
-    assert ask(world.outsider, *service.door("node"), timeout=0.9) == ("remote1", "10.250.0.1")
+    assert ask(world.outsider, *service.vip("node"), timeout=0.9) == ("remote1", "10.250.0.1")
 
 
 def test_it_starts_with_no_pod_link_a_bound_port_and_foreign_rules(lab, manifests, backend):

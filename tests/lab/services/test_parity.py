@@ -40,11 +40,11 @@ def world(request):
         yield made
 
 
-def observe(client, door, protocol, expected):
+def observe(client, vip, protocol, expected):
     """Who answers, and the source addresses that they see."""
     replies = set()
     for attempt in range(200):
-        replies.add(ask(client, *door, protocol, BRIEF if expected == {SILENT} else PATIENT))
+        replies.add(ask(client, *vip, protocol, BRIEF if expected == {SILENT} else PATIENT))
         servers = {reply.server for reply in replies}
         if servers & {SILENT, REFUSED} or (attempt >= 16 and servers >= expected):
             break
@@ -56,7 +56,7 @@ def test_scenario(world, name):
     def check(expectation, client, kind, protocol, family):
         answers, _, source = expectation.partition(": ")[2].partition(", ")
         host, expected = world.hosts[client], set(answers.split())
-        servers, sources = observe(host, world.prepared[name].door(kind, family), protocol, expected)
+        servers, sources = observe(host, world.prepared[name].vip(kind, family), protocol, expected)
         seen = (
             "kept"
             if sources == {host.address(family)}
@@ -72,8 +72,8 @@ def test_scenario(world, name):
 
     cases = []
     for expectation in SCENARIOS[name].expectations:
-        clients, doors = (part.split() for part in expectation.partition(":")[0].split(">"))
-        cases += product([expectation], clients, doors, ("tcp", "udp"), (4, 6))
+        clients, vips = (part.split() for part in expectation.partition(":")[0].split(">"))
+        cases += product([expectation], clients, vips, ("tcp", "udp"), (4, 6))
     # Silence takes time to see, and so do kube-proxy's refusals, so those rows wait side by side.
     with ThreadPoolExecutor(16 if any(case[0].endswith((SILENT, REFUSED)) for case in cases) else 1) as pool:
         assert list(filter(None, pool.map(lambda case: check(*case), cases))) == []
@@ -148,7 +148,7 @@ def test_affinity_spans_frontends_and_follows_eligibility(world, family):
 
     def answers():
         return set().union(
-            *(who_answers(world.pod, *service.door(kind, family), tries=10) for kind in EVERY.split())
+            *(who_answers(world.pod, *service.vip(kind, family), tries=10) for kind in EVERY.split())
         )
 
     def one_of(allowed):
@@ -187,8 +187,8 @@ def test_affinity_ends_after_its_timeout(world):
 def test_affinity_holds_under_a_local_policy(world):
     """kubernetes/kubernetes#55519"""
     service = world.service("local1 local2 remote1", **STICKY, **ETP)
-    wait_for(lambda: ask(world.outsider, *service.door("node"), timeout=BRIEF).client, "the Service")
-    assert who_answers(world.outsider, *service.door("node"), timeout=PATIENT) in ({"local1"}, {"local2"})
+    wait_for(lambda: ask(world.outsider, *service.vip("node"), timeout=BRIEF).client, "the Service")
+    assert who_answers(world.outsider, *service.vip("node"), timeout=PATIENT) in ({"local1"}, {"local2"})
 
 
 def test_the_health_check_port_counts_ready_local_endpoints(world):
@@ -298,7 +298,7 @@ def test_sctp_is_translated(world):
         server.socket(socket.AF_INET, socket.SOCK_RAW, packets.SCTP) as receiver,
     ):
         for number, (kind, source) in enumerate((("cluster", world.pod.ip4), ("node", world.node.ip4))):
-            address, port = service.door(kind)
+            address, port = service.vip(kind)
             sender.sendto(packets.sctp_init(5000 + number, port), (address, 0))
             assert (
                 packets.next_packet(receiver, lambda data: data[2:4] == struct.pack("!H", 9999))[0] == source

@@ -62,15 +62,15 @@ class Service:
         self.change()
         self.back(endpoints)
 
-    def door(self, kind, family=4):
+    def vip(self, kind, family=4):
         return self.addresses[kind][family], self.node_port if kind == "node" else 80
 
     def reaches(self, client, expected, kind="cluster", protocol="tcp", family=4):
-        address, port = self.door(kind, family)
+        address, port = self.vip(kind, family)
         reaches(client, address, expected, port, protocol)
 
     def flow(self, client, kind="cluster", protocol="udp", family=4):
-        return Flow(client, *self.door(kind, family), protocol)
+        return Flow(client, *self.vip(kind, family), protocol)
 
     def change(self, **changes):
         self._spec |= changes

@@ -21,8 +21,8 @@ def ours(node, flavour):
 
 def check_from_outside(world, service, server):
     for kind, protocol, family in product(EXTERNAL.split(), ("tcp", "udp"), (4, 6)):
-        door = service.door(kind, family)
-        wait_equal(lambda: ask(world.outsider, *door, protocol, BRIEF).server, server)  # noqa: B023
+        vip = service.vip(kind, family)
+        wait_equal(lambda: ask(world.outsider, *vip, protocol, BRIEF).server, server)  # noqa: B023
 
 
 def test_kube_proxy_passes_a_policy_of_drop(lab, api):
@@ -51,10 +51,10 @@ def test_service_traffic_passes_and_nothing_else_does(lab, manifests, backend, f
     node.run(f"iptables-{flavour}", *f"-A FORWARD -d {pod.ip4} -p udp -j DROP".split())
     agent = world.start(backend)
 
-    assert ask(outsider, *spread.door("node"), timeout=5).server == "remote1", "as soon as it is ready"
+    assert ask(outsider, *spread.vip("node"), timeout=5).server == "remote1", "as soon as it is ready"
     check_from_outside(world, spread, "remote1")
     check_from_outside(world, local, "local1")
-    assert ask(outsider, *local.door("node"), timeout=5).client == outsider.ip4
+    assert ask(outsider, *local.vip("node"), timeout=5).client == outsider.ip4
     check_from_outside(world, world.service("local1", **ETP), "local1")
     banned.reaches(outsider, "silent", "node", "udp")
     for port, address in ((999, node.ip4), (8080, pod.ip4)):

@@ -33,7 +33,7 @@ def test_a_flapping_mistake_cannot_outrun_the_budget():
     assert BURST < count <= BURST + 10
 
 
-def test_an_unreadable_scope_is_laid_at_the_door_of_the_object_that_has_it():
+def test_an_unreadable_scope_is_reported_on_the_object_that_has_it():
     context = cluster()
     report_unreadable_scopes(context)
 

@@ -11,7 +11,7 @@ from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.scope.dns_addresses import KUBE_DNS
-from edgeproxy.scope.observations import ProbeResults
+from edgeproxy.scope.findings import ProbeResults
 from tests.quick.admin.scenery import GROUPS, WEB, cluster, on
 
 UNREADY = {"ready": False, "serving": False}

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 
 from edgeproxy.cluster.records import KINDS, Endpoint, Namespace, Service, ServicePort, SlicePort
-from edgeproxy.dataplane.frontends import Setting, frontends_for
+from edgeproxy.dataplane.frontends import NodeSetup, frontends_for
 from edgeproxy.dataplane.iptables.tree import Tree
-from edgeproxy.dataplane.model import Balance, Door, Frontend, Masquerade, Target, Verdict
+from edgeproxy.dataplane.model import Balance, Frontend, Masquerade, Target, Verdict, Vip
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
-from edgeproxy.dataplane.targets import Vantage
+from edgeproxy.dataplane.targets import Locality
 from edgeproxy.host.facts import HostFacts, Link
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import Context
@@ -20,7 +20,7 @@ from tests.quick.scope.events import events, play
 
 
 def planned(planner):
-    planner.follow_setting()
+    planner.follow_setup()
     planner.plan(100)
     return planner.take_changes()[4]
 
@@ -36,8 +36,8 @@ def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
         play(context.store, verb, record)
         context.view.refresh()
         changes = planned(planner)
-        written, deleted = tree.apply([(frontends.get(door), new) for door, new in changes.items()])
-        frontends = {door: each for door, each in (frontends | changes).items() if each}
+        written, deleted = tree.apply([(frontends.get(vip), new) for vip, new in changes.items()])
+        frontends = {vip: each for vip, each in (frontends | changes).items() if each}
         kernel = {name: rules for name, rules in (kernel | written).items() if name not in deleted}
     assert frontends == planned(Planner(context, lambda: None))
     fresh = Tree(4, ())
@@ -47,20 +47,20 @@ def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
 
 def test_an_iptables_lookup_is_no_walk_over_all_services():
     tree = Tree(4, ())
-    doors = [Door(4, f"10.96.{number // 256}.{number % 256}", "tcp", 80) for number in range(5000)]
-    doors += [Door(4, "", "tcp", port) for port in range(30000, 32768)]
+    vips = [Vip(4, f"10.96.{number // 256}.{number % 256}", "tcp", 80) for number in range(5000)]
+    vips += [Vip(4, "", "tcp", port) for port in range(30000, 32768)]
     tree.apply(
-        (None, Frontend(door, ("ns", "a"), "", Verdict.REFUSE, is_cluster_ip=bool(door.address)))
-        for door in doors
+        (None, Frontend(vip, ("ns", "a"), "", Verdict.REFUSE, is_cluster_ip=bool(vip.address)))
+        for vip in vips
     )
     assert max(map(len, tree.all_chains().values())) <= 40
 
 
-def frontends(*endpoints, vantage=None, **fields):
+def frontends(*endpoints, locality=None, **fields):
     service = Service("ns", "web", cluster_ips=("10.96.0.1",), ports=(ServicePort("", "TCP", 80),), **fields)
     pools = tuple(Pool(0, 4, (SlicePort("", "TCP", 8080),), (each,)) for each in endpoints)
     return frontends_for(
-        ScopedService(service, Scope((CLUSTER,), ""), pools), Setting(vantage or Vantage("here"))
+        ScopedService(service, Scope((CLUSTER,), ""), pools), NodeSetup(locality or Locality("here"))
     )
 
 
@@ -74,7 +74,7 @@ def test_of_two_copies_of_an_endpoint_the_one_that_is_not_terminating_counts():
 
 def test_unrouted_endpoints_are_told_apart_by_node_and_need_a_hop():
     same_address = [Endpoint("172.17.0.2", node) for node in ("here", "mate", "unknown")]
-    targets = frontends(*same_address, vantage=Vantage("here", hops={"mate": 7}, unrouted=True))[
+    targets = frontends(*same_address, locality=Locality("here", hops={"mate": 7}, unrouted=True))[
         0
     ].action.targets
     assert targets == (Target("172.17.0.2", 8080, 0, local=True), Target("172.17.0.2", 8080, 7))
@@ -104,10 +104,10 @@ def test_source_ranges(ranges, allowed):
     ],
 )
 def test_stale_flows_at_a_node_port(asked, protocol, goes_to, replied, stale):
-    door = Door(4, "", protocol, 30080)
-    frontend = Frontend(door, ("ns", "web"), "", Balance((Target("10.0.0.1", 30080),), Masquerade.ALWAYS))
-    flow = Flow(door._replace(address=asked), goes_to, 30080, 0, replied)
-    assert Sweep({door: frontend}, {"192.168.1.1"}).is_stale(flow) == stale
+    vip = Vip(4, "", protocol, 30080)
+    frontend = Frontend(vip, ("ns", "web"), "", Balance((Target("10.0.0.1", 30080),), Masquerade.ALWAYS))
+    flow = Flow(vip._replace(address=asked), goes_to, 30080, 0, replied)
+    assert Sweep({vip: frontend}, {"192.168.1.1"}).is_stale(flow) == stale
 
 
 def test_outside_links():

@@ -56,10 +56,10 @@ def test_a_node_that_joins_an_excluded_pool_keeps_only_the_cluster_ip():
         for kind in KINDS:
             context.store.mark_listed(kind)
         context.view.refresh()
-        planner.follow_setting()
+        planner.follow_setup()
         planner.plan(100)
         checks = {("check", each.port) for each in planner.checks.values()}
-        return {(each.address, each.port) for each in planner.doors.holders} | checks
+        return {(each.address, each.port) for each in planner.claims.holders} | checks
 
     everything = {("10.96.0.5", 80), ("192.0.2.5", 80), ("", 30080), ("check", 30081)}
     assert open_ports({names.OPENYURT_POOL: "plant"}) == everything

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeproxy.dataplane.dns.takeover import CHECK_SECONDS, LINKS_AT_ONCE, Takeover
-from edgeproxy.dataplane.model import Door
+from edgeproxy.dataplane.model import Vip
 from edgeproxy.dataplane.pod_path import packets
 from edgeproxy.dataplane.pod_path.entrances import Entrance, entrances
 from edgeproxy.host.facts import HostFacts, Link
 
-DOOR = Door(4, "10.96.0.10", "udp", 53)
+VIP = Vip(4, "10.96.0.10", "udp", 53)
 MAC = bytes(6)
 KINDS = {"cni0": (False, True), "docker0": (False, False)}  # (routed, in the pod range)
 
@@ -40,17 +40,17 @@ def entrance(name):
 )
 def test_whose_queries_are_taken(checks, taken, blocked):
     takeover = Takeover()
-    takeover.follow([entrance(name) for name in checks], [DOOR])
+    takeover.follow([entrance(name) for name in checks], [VIP])
     for name, results in checks.items():
         for result in results:
-            takeover.record({(entrance(name), DOOR): result == "+"}, 0)
-    assert takeover.links_for(DOOR) == taken
+            takeover.record({(entrance(name), VIP): result == "+"}, 0)
+    assert takeover.links_for(VIP) == taken
     assert [each.link for each, _ in takeover.blocked()] == blocked.split()
 
 
 def test_many_links_take_turns_until_one_changes():
     takeover, now = Takeover(), 1.0
-    takeover.follow([entrance(f"cali{number}") for number in range(3 * LINKS_AT_ONCE)], [DOOR])
+    takeover.follow([entrance(f"cali{number}") for number in range(3 * LINKS_AT_ONCE)], [VIP])
     for _ in range(3):
         paths = takeover.due(now)
         assert len(paths) == LINKS_AT_ONCE and not takeover.settled

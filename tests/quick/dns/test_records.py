@@ -9,7 +9,7 @@ from edgeproxy.cluster.records import Endpoint, Namespace, Service, ServicePort,
 from edgeproxy.dns import message as m
 from edgeproxy.dns.explain import answers_for
 from edgeproxy.dns.zone import Referral
-from edgeproxy.scope.observations import ProbeResults
+from edgeproxy.scope.findings import ProbeResults
 from tests.quick.dns.cluster import SVC, Answering, external, headless, node, slice_of, values
 
 PORTS = (ServicePort("http", "TCP", 80), ServicePort("syslog", "UDP", 514))

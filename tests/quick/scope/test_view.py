@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import KINDS, Endpoint, EndpointSlice, Namespace, Node, Service, SlicePort
 from edgeproxy.cluster.store import Store
-from edgeproxy.scope.observations import ProbeResults
+from edgeproxy.scope.findings import ProbeResults
 from edgeproxy.scope.policy import Policy
 from edgeproxy.scope.view import View
 from tests.quick.scope.events import events, play

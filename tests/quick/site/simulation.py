@@ -59,9 +59,9 @@ class Simulation:
 
     def _tick(self, name):
         peers = self.peers[name]
-        peers.rota.judge(self._outcomes[name], self.now)
+        peers.schedule.judge(self._outcomes[name], self.now)
         peers.decide(self.now)
-        probes, sent = peers.rota.take(self.now), peers.messages(self.rosters[name].own, self.now)
+        probes, sent = peers.schedule.take(self.now), peers.messages(self.rosters[name].own, self.now)
         self.most_sent = max(self.most_sent, len(probes) + len(sent))
         for message in sent:
             self._deliver(message)

@@ -45,13 +45,13 @@ class World:
 
     def tick(self, outcome=None):
         self.view.refresh()
-        self.site._in_reprieve()
+        self.site._in_grace_period()
         while self.endpoints.dirty:
             self.endpoints.follow(100)
         if outcome:
-            self.endpoints.rota.take(0)
+            self.endpoints.schedule.take(0)
             self.endpoints.publish(
-                self.endpoints.rota.judge(dict.fromkeys(self.endpoints.probes.values(), outcome), 0)
+                self.endpoints.schedule.judge(dict.fromkeys(self.endpoints.probes.values(), outcome), 0)
             )
         self.view.refresh()
 
@@ -100,11 +100,11 @@ def test_services_share_a_probe_and_nothing_outlives_them(world):
     for name in ("web", "twin"):
         world.put(NEAR, name=name)
     world.tick(Outcome.RESET)
-    assert (len(world.endpoints.rota), len(world.view.observations.probes)) == (1, 2)
+    assert (len(world.endpoints.schedule), len(world.view.observations.probes)) == (1, 2)
     for name, left in (("web", 1), ("twin", 0)):
         world.store.delete(Service, ("default", name))
         world.tick()
-        assert len(world.endpoints.rota) == len(world.view.observations.probes) == left
+        assert len(world.endpoints.schedule) == len(world.view.observations.probes) == left
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_past_the_bound_a_service_waits_for_room(world):
         (FAR, Outcome.ANSWER, unready(FAR), 0, False),
     ],
 )
-def test_who_is_reprieved(world, before, outcome, after, seconds, spared):
+def test_who_gets_grace(world, before, outcome, after, seconds, spared):
     world.put(before)
     world.tick(outcome)
     world.reconnected_at = world.time
@@ -164,7 +164,7 @@ def test_who_is_reprieved(world, before, outcome, after, seconds, spared):
     assert bool(world.in_use()) == spared
 
 
-def test_the_reprieve_ends_after_two_minutes(world):
+def test_the_grace_period_ends_after_two_minutes(world):
     world.put(NEAR)
     world.tick(Outcome.ANSWER)
     world.reconnected_at = world.time

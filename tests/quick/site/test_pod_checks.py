@@ -22,10 +22,10 @@ class Watcher:
         """Whether it is dead after each tick. `pods` says whether they answer; None is a node without any."""
         found = []
         for _ in range(ticks):
-            outcomes = dict.fromkeys(self.peers.rota.take(self.now), address)
+            outcomes = dict.fromkeys(self.peers.schedule.take(self.now), address)
             heard = {each.member.name: pods() for each in self.peers.pods_to_ask(self.now) if pods}
             self.now += 1
-            self.peers.rota.judge(outcomes, self.now)
+            self.peers.schedule.judge(outcomes, self.now)
             self.peers.hear_pods(heard, self.now)
             self.peers.decide(self.now)
             found.append(self.peer.dead)

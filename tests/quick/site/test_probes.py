@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from edgeproxy.site.probes import ENDPOINTS, FORGET, NODES, TICK_SECONDS, Outcome, Probe, Rota
+from edgeproxy.site.probes import ENDPOINTS, FORGET, NODES, TICK_SECONDS, Outcome, Probe, Schedule
 
 OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.RESET, "n": Outcome.NO_NEIGHBOUR, ".": Outcome.SILENCE}
 
@@ -37,39 +37,39 @@ def test_verdicts(history, dead):
 @pytest.mark.parametrize("victim", [0, 50, 99])
 @pytest.mark.parametrize("dies_at", range(30, 44, 3))
 def test_one_of_100_ports_is_found_dead_within_ten_seconds(victim, dies_at):
-    rota, probes = Rota(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 101)]
+    schedule, probes = Schedule(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 101)]
     for probe in probes:
-        rota.add(probe)
+        schedule.add(probe)
     now = 0
     while not probes[victim].dead:
-        taken = rota.take(now)
+        taken = schedule.take(now)
         assert len(taken) <= 2 * ENDPOINTS.batch
         assert (now - dies_at) * TICK_SECONDS < 9.5
         answered = [probe for probe in taken if probe is not probes[victim] or now < dies_at]
         now += 1
-        rota.judge(dict.fromkeys(answered, Outcome.ANSWER), now)
+        schedule.judge(dict.fromkeys(answered, Outcome.ANSWER), now)
     assert sum(probe.dead for probe in probes) == 1
 
 
 def test_many_ports_are_probed_no_faster_and_the_dead_do_not_wait_for_them():
-    rota, probes = Rota(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 2001)]
+    schedule, probes = Schedule(ENDPOINTS), [Probe("node", "192.0.2.1", port) for port in range(1, 2001)]
     for probe in probes:
-        rota.add(probe)
+        schedule.add(probe)
     sent = Counter()
     for now in range(41 * ENDPOINTS.every):
-        sent.update(taken := rota.take(now))
-        rota.judge({each: Outcome.RESET if each is probes[0] else Outcome.ANSWER for each in taken}, now)
+        sent.update(taken := schedule.take(now))
+        schedule.judge({each: Outcome.RESET if each is probes[0] else Outcome.ANSWER for each in taken}, now)
     assert len(sent) == 2000
     assert sent.pop(probes[0]) == 41
     assert sent.total() <= 43 * ENDPOINTS.batch
 
 
 def test_an_answer_counts_however_late_and_an_unsent_probe_does_not():
-    rota, probe = Rota(NODES), Probe("node", "192.0.2.1", answered=True)
-    rota.add(probe)
+    schedule, probe = Schedule(NODES), Probe("node", "192.0.2.1", answered=True)
+    schedule.add(probe)
     for now in range(20):
-        rota.take(now)
-        rota.judge({probe: None}, now)
+        schedule.take(now)
+        schedule.judge({probe: None}, now)
     assert probe.misses == 0
-    rota.judge({probe: Outcome.ANSWER}, 20)
+    schedule.judge({probe: Outcome.ANSWER}, 20)
     assert probe.answering
