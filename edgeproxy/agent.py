@@ -17,7 +17,7 @@ from edgeproxy.host import capabilities
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime import probe_files, tuning
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.handover import Candidate, Handover
 from edgeproxy.runtime.refresh import keep_fresh
@@ -33,12 +33,18 @@ log = logging.getLogger(__name__)
 
 class Agent:
     def __init__(self, config: Config) -> None:
-        self.context = context = Context(config)
+        self.context = context = State(config)
         self.host = HostMonitor()
         self.feed = Feed(context)
         self.dataplane = Dataplane(context, self.host)
         self.dns = DnsServer(context) if config.dns.enabled else None
-        self.site = Site(context, self.host, self.dataplane, lambda: self.feed.status().reconnected_at)
+        self.site = Site(
+            context,
+            context.findings,
+            self.host,
+            self.dataplane.progress,
+            lambda: self.feed.status().reconnected_at,
+        )
         self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.site)
         self.handover = Handover(context, Candidate(self._lead, self._prepared, self._online))
 
@@ -81,7 +87,7 @@ class Agent:
         await run_together(jobs)
 
     async def _keep_cache(self) -> None:
-        await self.dataplane.after_first_try()
+        await self.dataplane.progress.tried.wait()  # The first rules matter more, and need the interpreter.
         await self.feed.keep_cache()
 
     def _prepared(self) -> bool:

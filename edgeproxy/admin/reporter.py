@@ -33,7 +33,7 @@ class Reporter:
 
     async def services(self) -> ServiceList:
         self._require_state()
-        setup, summaries = setup_of(self._context), []
+        setup, summaries = setup_of(self._context.config, self._context.view), []
         async for scoped in self._each_service():
             judged = verdicts.judge_endpoints(self._view, scoped, self._frontends(scoped, setup))
             summaries.append(self._summary(scoped, judged, setup))
@@ -43,7 +43,11 @@ class Reporter:
         from edgeproxy.dns.explain import answers_for  # An agent under --no-dns need not carry the zone.
 
         self._require_state()
-        view, config, setup = self._view, self._context.config, setup_of(self._context)
+        view, config, setup = (
+            self._view,
+            self._context.config,
+            setup_of(self._context.config, self._context.view),
+        )
         if (scoped := view.services.get(key)) is None:
             raise FatalError(self._why_missing(key))
         frontends = self._frontends(scoped, setup)
@@ -62,7 +66,7 @@ class Reporter:
         )
 
     async def census(self) -> Census:
-        dns_addresses = setup_of(self._context).dns_addresses
+        dns_addresses = setup_of(self._context.config, self._context.view).dns_addresses
         counts: Counter[State] = Counter()
         degraded: list[tuple[str, State]] = []
         async for scoped in self._each_service():
@@ -78,7 +82,7 @@ class Reporter:
         census = AddressCensus(self._view)
         async for scoped in self._each_service():
             census.count(scoped.service.key)
-        return census.evidence(setup_of(self._context).dns_addresses)
+        return census.evidence(setup_of(self._context.config, self._context.view).dns_addresses)
 
     async def _each_service(self) -> AsyncIterator[ScopedService]:
         for index, key in enumerate(sorted(self._view.services)):
@@ -101,8 +105,6 @@ class Reporter:
     def _left_alone(self, scoped: ScopedService, setup: NodeSetup) -> str | None:
         if not scoped.service.cluster_ips:
             return None  # It is only a name, which no proxy would program.
-        if self._frontends_of and self._frontends_of(scoped.service.key):
-            return None  # Only the agent knows its gateways, which it serves under --manage scoped too.
         return why_left_alone(scoped, setup)
 
     def _require_state(self) -> None:

@@ -154,7 +154,7 @@ class Admin:
                 source.description, source.platform, source.connected, source.from_cache, source.age_seconds
             ),
             backend=self._dataplane.backend_name or None,
-            dns_addresses=setup_of(context).dns_addresses,
+            dns_addresses=setup_of(context.config, context.view).dns_addresses,
             objects={kind.__name__: len(context.store.table(kind)) for kind in KINDS},
             services=census.by_state,
             site=self._site.status() if self._site else None,

@@ -9,10 +9,10 @@ from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
 from edgeproxy.scope.findings import EndpointId
 from edgeproxy.scope.tiers import Place, Reach, format_tiers
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 
-def state_of(view: View, scoped: ScopedService, dns_addresses: tuple[str, ...]) -> State:
+def state_of(view: ViewReader, scoped: ScopedService, dns_addresses: tuple[str, ...]) -> State:
     if scoped.service.key == KUBE_DNS and set(scoped.service.cluster_ips) & set(dns_addresses):
         return "taken-over"
     if scoped.service.type == "ExternalName":
@@ -43,7 +43,7 @@ def summarise(
 
 
 def judge_endpoints(
-    view: View, scoped: ScopedService, frontends: Sequence[Frontend]
+    view: ViewReader, scoped: ScopedService, frontends: Sequence[Frontend]
 ) -> list[EndpointVerdict]:
     """One verdict for each endpoint, however many slices list it.
 
@@ -61,7 +61,7 @@ def judge_endpoints(
 
 
 class _Judge:
-    def __init__(self, view: View, scoped: ScopedService, frontends: Sequence[Frontend]) -> None:
+    def __init__(self, view: ViewReader, scoped: ScopedService, frontends: Sequence[Frontend]) -> None:
         self._view, self._scoped = view, scoped
         winners = scoped.winners()
         self._winning_tier = winners[0].tier if winners else None
@@ -75,10 +75,10 @@ class _Judge:
 
     def verdict(self, owner: EndpointSlice, listed: Endpoint) -> EndpointVerdict:
         view, tiers = self._view, self._scoped.scope.tiers
-        endpoint = view.observations.corrected(owner, listed, view.store.node_name)
+        endpoint = view.findings.latest.corrected(owner, listed, view.store.node_name)
         place = view.place_of_endpoint(owner, endpoint)
         tier = view.tier_of(tiers, place)
-        dead, dead_ports = view.observations.health(owner, endpoint)
+        dead, dead_ports = view.findings.latest.failures(owner, endpoint)
         objection = _outside_scope(place) if tier is None else self._objection(endpoint, tier, dead)
         kept, reason = self._after_policies(owner, endpoint, objection, admitted=tier is not None)
         notes = [reason]
@@ -104,7 +104,7 @@ class _Judge:
         if not is_usable(endpoint):
             return "terminating" if endpoint.terminating else "not ready"
         if dead and not self._all_look_dead:
-            node_is_dead = endpoint.node in self._view.observations.dead_nodes
+            node_is_dead = self._view.findings.latest.is_dead(endpoint.node)
             return "its node does not answer probes" if node_is_dead else "it does not answer probes"
         if not endpoint.ready and self._any_ready:
             return "terminating, and others are ready"

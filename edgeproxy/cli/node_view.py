@@ -14,7 +14,7 @@ from edgeproxy.admin import local_socket
 from edgeproxy.cli import flags
 from edgeproxy.cluster.records import Node
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.feed import read_once
 
@@ -28,7 +28,7 @@ def has_source(given: Mapping[str, Any]) -> bool:
     return any(given[name] for name in ("kubeconfig", "api_server", "manifests"))
 
 
-def work_out(given: Mapping[str, Any]) -> Context | None:
+def work_out(given: Mapping[str, Any]) -> State | None:
     """What the named node would see. None if the local agent is the one to ask."""
     if not has_source(given):
         as_plugin = Path(sys.argv[0]).name.startswith("kubectl-")
@@ -47,8 +47,8 @@ def work_out(given: Mapping[str, Any]) -> Context | None:
     return context
 
 
-def read_cluster(config: Config) -> Context:
-    context = Context(config)
+def read_cluster(config: Config) -> State:
+    context = State(config)
     asyncio.run(read_once(context))
     context.view.refresh()
     return context

@@ -1,6 +1,6 @@
 """The cluster's objects as last heard, and which Services each of them touches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Namespace, Node, Record, Service
@@ -10,23 +10,18 @@ Observer: TypeAlias = Callable[[Record | None, Record | None], None]  # (old, ne
 _Index = TypeVar("_Index")
 
 
-class Store:
-    """Sources write it; everyone else reads it or observes it. Observers only note work to do."""
+class StoreReader:
+    """What every part but the sources gets. Observers only mark work."""
 
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
-        self.services: dict[Key, Service] = {}
-        self.slices: dict[Key, EndpointSlice] = {}
-        self.nodes: dict[Key, Node] = {}
-        self.namespaces: dict[Key, Namespace] = {}
+        self._tables: dict[Kind, dict[Key, Any]] = {kind: {} for kind in KINDS}
+        self.services: Mapping[Key, Service] = self._tables[Service]
+        self.slices: Mapping[Key, EndpointSlice] = self._tables[EndpointSlice]
+        self.nodes: Mapping[Key, Node] = self._tables[Node]
+        self.namespaces: Mapping[Key, Namespace] = self._tables[Namespace]
         self.observers: list[Observer] = []
         self.on_synced: list[Callable[[], None]] = []
-        self._tables: dict[Kind, dict[Key, Any]] = {
-            Service: self.services,
-            EndpointSlice: self.slices,
-            Node: self.nodes,
-            Namespace: self.namespaces,
-        }
         self._unlisted = set(KINDS)
         self._slices_by_service: dict[Key, tuple[EndpointSlice, ...]] = {}
         self._slices_by_node: dict[str, set[Key]] = {}
@@ -51,7 +46,7 @@ class Store:
     def namespace(self, name: str) -> Namespace | None:
         return self.namespaces.get(("", name))
 
-    def table(self, kind: Kind) -> dict[Key, Record]:
+    def table(self, kind: Kind) -> Mapping[Key, Record]:
         return self._tables[kind]
 
     def slices_of(self, service: Key) -> tuple[EndpointSlice, ...]:
@@ -64,6 +59,8 @@ class Store:
     def services_in_namespace(self, name: str) -> set[Key]:
         return set(self._services_by_namespace.get(name, ()))
 
+
+class Store(StoreReader):
     def put(self, record: Record) -> None:
         table, key = self._tables[type(record)], record.key
         old = table.get(key)

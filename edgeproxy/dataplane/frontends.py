@@ -21,9 +21,11 @@ from edgeproxy.dataplane.model import (
     Vip,
 )
 from edgeproxy.dataplane.targets import Locality, PortEndpoints
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.config import Config
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.dns_addresses import dns_addresses
+from edgeproxy.scope.findings import Hops, values_of
+from edgeproxy.scope.view import ViewReader
 
 
 class NodeSetup(Struct, frozen=True):
@@ -43,20 +45,26 @@ class NodeSetup(Struct, frozen=True):
     gateways: Mapping[Key, tuple[str, ...]] = {}
 
 
-def setup_of(context: Context) -> NodeSetup:
-    """Without hops and gateways, which only a running agent knows."""
-    config, node = context.config, context.store.own_node
-    dns = config.dns
+def setup_of(config: Config, view: ViewReader) -> NodeSetup:
+    store, found, dns = view.store, view.findings.latest, config.dns
+    node, hops = store.own_node, found.hops.value if found.hops else Hops()
+    # A laptop's view has no findings, and so knows no hops. It takes every endpoint to be within reach.
+    unrouted = config.proxy.pod_network == "unrouted" and found.hops is not None
     return NodeSetup(
-        Locality(config.node_name, node.labels.get(names.ZONE, "") if node else ""),
+        Locality(
+            config.node_name,
+            node.labels.get(names.ZONE, "") if node else "",
+            hops=hops.by_node,
+            unrouted=unrouted,
+            node_addresses=frozenset(hops.rules.peers if hops.rules and unrouted else ()),
+        ),
+        gateways=values_of(found.gateways),
         enabled=config.proxy.enabled,
-        in_group=bool(context.view.here.group),
+        in_group=bool(view.here.group),
         node_pool=node.labels.get(names.OPENYURT_POOL, "") if node else "",
         own_addresses=node.addresses if node else (),
         pod_cidrs=config.proxy.cluster_cidrs or (node.pod_cidrs if node else ()),
-        dns_addresses=dns_addresses(context.store, dns.addresses, dns.kube_dns_takeover)
-        if dns.enabled
-        else (),
+        dns_addresses=dns_addresses(store, dns.addresses, dns.kube_dns_takeover) if dns.enabled else (),
         node_local_only=config.policy.node_local_only,
         localhost_node_ports=config.proxy.localhost_node_ports,
         only_scoped=config.proxy.manage == "scoped",

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec import Struct
 
 from edgeproxy.cluster.records import Family, Key
+from edgeproxy.scope.findings import HopRules
 
 MAX_HOP_ID = 0x0FFF
 HOP_LINK = "edgeproxy-hop"
@@ -86,15 +87,6 @@ class Frontend(Struct, frozen=True, gc=False):
 
 
 Change: TypeAlias = tuple[Frontend | None, Frontend | None]  # (old, new) at one VIP.
-
-
-class HopRules(Struct, frozen=True):
-    own: tuple[str, str]  # This node's tunnel addresses: IPv4's, then IPv6's.
-    peers: tuple[str, ...]  # Who may send to HOP_PORT.
-    ids: tuple[int, ...]  # Those that a flow may carry. Never empty.
-
-    def own_address(self, family: Family) -> str:
-        return self.own[family == 6]
 
 
 class DnsListener(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Follows the view, and works out which frontends have changed."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -19,10 +19,7 @@ class Planner:
     def __init__(self, context: Context, on_change: Callable[[], None]) -> None:
         self.claims = Claims()
         self.checks: dict[Key, Check] = {}
-        self.setup = setup_of(context)
-        self.hops: Mapping[str, int] = {}
-        self.hop_peers: tuple[str, ...] | None = None
-        self.gateways: Mapping[Key, tuple[str, ...]] = {}
+        self.setup = setup_of(context.config, context.view)
         self.dirty: set[Key] = set(context.view.services)
         self._context = context
         self._changed: set[Vip] = set()
@@ -34,20 +31,14 @@ class Planner:
 
     def follow_setup(self) -> None:
         """Mark the Services that a change of this node, or of its hops and gateways, touches."""
-        old, new = self.setup, setup_of(self._context)
-        unrouted = self._context.config.proxy.pod_network == "unrouted"
-        node_addresses = frozenset(self.hop_peers or ()) if unrouted else frozenset()
-        locality = structs.replace(
-            new.locality, hops=old.locality.hops, unrouted=unrouted, node_addresses=node_addresses
-        )
+        old, new = self.setup, setup_of(self._context.config, self._context.view)
+        locality = structs.replace(new.locality, hops=old.locality.hops)
         if structs.replace(new, locality=locality, gateways=old.gateways) != old:
             self.dirty.update(self._context.view.services)
-        for node, _ in old.locality.hops.items() ^ self.hops.items():
+        for node, _ in old.locality.hops.items() ^ new.locality.hops.items():
             self.dirty |= self._context.store.services_on_node(node)
-        self.dirty.update(key for key, _ in old.gateways.items() ^ self.gateways.items())
-        self.setup = structs.replace(
-            new, locality=structs.replace(locality, hops=self.hops), gateways=self.gateways
-        )
+        self.dirty.update(key for key, _ in old.gateways.items() ^ new.gateways.items())
+        self.setup = new
 
     def plan(self, limit: int) -> None:
         """Work through up to `limit` dirty Services."""

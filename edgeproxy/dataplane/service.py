@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, Key, family_of
@@ -14,11 +13,12 @@ from edgeproxy.dataplane.forward_policy import ForwardPolicy
 from edgeproxy.dataplane.health_checks import HealthChecks
 from edgeproxy.dataplane.localhost import LocalhostLinks
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, Frontend, HopRules, HostRules, Vip
+from edgeproxy.dataplane.model import HOP_LINK, Frontend, HostRules, Vip
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.pod_path import samples
 from edgeproxy.dataplane.pod_path.checks import PathChecker
 from edgeproxy.dataplane.pod_path.trial import Trial
+from edgeproxy.dataplane.progress import Progress
 from edgeproxy.dataplane.sweeper import Sweeper
 from edgeproxy.dataplane.writer import Writer
 from edgeproxy.host import sysctls
@@ -26,6 +26,7 @@ from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.histogram import Histogram
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+from edgeproxy.scope.findings import Findings
 from edgeproxy.scope.policy import API_SERVER
 
 UNHEALTHY_AFTER_SECONDS = 60  # As kube-proxy: how long a change may wait for the kernel.
@@ -49,13 +50,11 @@ class Dataplane:
     def __init__(self, context: Context, host: HostMonitor) -> None:
         self.stats = Stats()
         self.backend_name = ""
-        self.programmed = False  # Whether the kernel has had the cluster's state since `run` began.
-        self._tried = asyncio.Event()
+        self.progress = Progress()
         self._context, self._host = context, host
         self._wakeup = Wakeup()
         self._planner = Planner(context, self._wakeup)
         self._marks = Marks(context.config.proxy.mark_mask)
-        self._hop_rules: HopRules | None = None
         self._sweeper = Sweeper(self._planner.claims, host, context.problems, self._marks)
         self._checker = PathChecker()
         self.dns = DnsPath(context, host, lambda: self._planner.setup, self._checker, self._wakeup)
@@ -67,12 +66,12 @@ class Dataplane:
         self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
         self._waiting_since: float | None = None
         self._skipped: set[Key] = set()
-        self._knows_hops = False  # Writing before that would cut off, for a moment, what the hops reach.
+        context.findings.observers.append(self._findings_changed)
         host.observers.append(self._wakeup)
 
-    async def after_first_try(self) -> None:
-        """For work that would take the interpreter from the first rules, which matter more."""
-        await self._tried.wait()
+    @property
+    def programmed(self) -> bool:
+        return self.progress.programmed.is_set()
 
     @property
     def healthy(self) -> bool:
@@ -93,14 +92,9 @@ class Dataplane:
     def frontends_of(self, service: Key) -> list[Frontend]:
         return self._planner.claims.held_by(service)
 
-    def set_hops(self, hops: Mapping[str, int], rules: HopRules | None) -> None:
-        self._planner.hops, self._planner.hop_peers = dict(hops), rules.peers if rules else None
-        self._hop_rules, self._knows_hops = rules, True
-        self._wakeup()
-
-    def set_gateways(self, gateways: Mapping[Key, tuple[str, ...]]) -> None:
-        self._planner.gateways = {key: tuple(addresses) for key, addresses in gateways.items()}
-        self._wakeup()
+    def _findings_changed(self, old: Findings, new: Findings) -> None:
+        if old.hops is not new.hops or old.gateways is not new.gateways:  # The rest comes through the view.
+            self._wakeup()
 
     async def kernel_agrees(self, service: Key) -> bool:
         async with self._kernel:
@@ -148,9 +142,9 @@ class Dataplane:
                 }
             )
         finally:
-            self.programmed = False
-            self._tried.clear()
-            self._knows_hops, self._waiting_since = False, None
+            self.progress.programmed.clear()
+            self.progress.tried.clear()
+            self._waiting_since = None
 
     async def _keep_rules(self) -> None:
         while True:
@@ -177,7 +171,8 @@ class Dataplane:
     async def _sync(self) -> bool:
         began, planner = time.monotonic(), self._planner
         planner.follow_setup()
-        has_state = self._context.view.complete and self._knows_hops and self._host.known
+        knows_hops = self._context.findings.latest.hops is not None
+        has_state = self._context.view.complete and knows_hops and self._host.known
         has_state = has_state and not (self._dns_goes_first and self.dns.rules() is None)
         while has_state and planner.dirty:
             planner.plan(_PLAN_BATCH)
@@ -208,7 +203,7 @@ class Dataplane:
                 if not self.programmed:
                     await self._finish_first_sync()
         if has_state:
-            self._tried.set()
+            self.progress.tried.set()
         return all(written.values()) and has_addresses
 
     @property
@@ -264,14 +259,14 @@ class Dataplane:
 
     def _host_rules(self) -> HostRules | None:
         """None until those of DNS are known; and the hops, if there are any."""
-        dns = self.dns.rules()
-        if dns is None or (not self._knows_hops and self._host.facts.link(HOP_LINK)):
+        dns, hops = self.dns.rules(), self._context.findings.latest.hops
+        if dns is None or (hops is None and self._host.facts.link(HOP_LINK)):
             return None
         return HostRules(
             dns=dns,
             health_check_ports=tuple(sorted({check.port for check in self._planner.checks.values()})),
             localhost_node_ports=self._context.config.proxy.localhost_node_ports,
-            hops=self._hop_rules,
+            hops=hops.value.rules if hops else None,
         )
 
     async def _finish_first_sync(self) -> None:
@@ -284,7 +279,7 @@ class Dataplane:
             log.warning("cannot remove the rules of another back end: %s", error)
         if self._context.config.proxy.enabled:
             sysctls.tune(self._context.config.sysctl_dir)
-        self.programmed = True
+        self.progress.programmed.set()
         log.info("programmed %d frontends", self.frontend_count)
 
     def _report_skipped(self) -> None:

@@ -22,15 +22,15 @@ class Sweep(NamedTuple):
 
     def is_stale(self, flow: Flow) -> bool:
         vip = flow.vip
-        if vip not in self.claims and vip.address in self.local_addresses:
+        if vip not in self.vips and vip.address in self.local_addresses:
             vip = vip._replace(address=ANY_LOCAL)
-        if vip not in self.claims or (vip.protocol != "udp" and flow.replied):
+        if vip not in self.vips or (vip.protocol != "udp" and flow.replied):
             return False  # An established connection is never cut.
         if vip.protocol == "udp" and vip in self.rearranged:
             return True  # A flow does not say which link it came by, so all start anew.
         if any((each.vip, vip.address, each.filtered_port) == flow[:3] for each in self.listeners):
             return False
-        frontend = self.claims[vip]
+        frontend = self.vips[vip]
         if (flow.address, flow.port) == (flow.vip.address, flow.vip.port):
             # It began before the rules did, and would pass them by for as long as it lives.
             return frontend is not None and frontend.action is not Verdict.IGNORE

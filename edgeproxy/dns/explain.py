@@ -5,12 +5,12 @@ from ipaddress import ip_address
 from edgeproxy.cluster.records import Key
 from edgeproxy.dns import message as m
 from edgeproxy.dns.zone import Zone
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 _TYPES = {m.CNAME: "CNAME", m.A: "A", m.AAAA: "AAAA"}
 
 
-def answers_for(view: View, domain: str, key: Key) -> list[str]:
+def answers_for(view: ViewReader, domain: str, key: Key) -> list[str]:
     """Such as ["A 10.96.0.20"] or ["CNAME example.com."], else ["NXDOMAIN"]. With no state, ["SERVFAIL"]."""
     zone = Zone(view, domain)
     lines = []

@@ -21,7 +21,7 @@ from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.zone import ABSENCES, APEX, GROUPS, Referral, Topic, Zone
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.dns_addresses import CHECK_QUERY, CHECK_REPLY
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 MAX_WAITING = 2048  # Queries that wait for an upstream.
 
@@ -32,7 +32,7 @@ _MAX_SHAPES = 1024
 
 
 class Responder:
-    def __init__(self, view: View, zone: Zone, forwarder: Forwarder, stats: DnsStats) -> None:
+    def __init__(self, view: ViewReader, zone: Zone, forwarder: Forwarder, stats: DnsStats) -> None:
         self.packed = PackedReplies()
         self.waiting = 0
         self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats

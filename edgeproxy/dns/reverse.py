@@ -7,7 +7,7 @@ from edgeproxy.cluster.records import Key
 from edgeproxy.dns.message import Name, is_valid
 from edgeproxy.dns.services import label_of
 from edgeproxy.scope.choice import ScopedService
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 MAX_SERVICES = 256  # That one reverse lookup reads. It bounds the work where a pod backs thousands.
 
@@ -52,7 +52,7 @@ class ReverseIndex:
             elif held is not key:
                 services[address] = [held, key]
 
-    def names_of(self, address: str, view: View, origin: Name) -> list[Name]:
+    def names_of(self, address: str, view: ViewReader, origin: Name) -> list[Name]:
         """A ClusterIP's Service alone, or else every endpoint's name, those with a hostname first."""
         held = self._services.get(address, [])
         ranked: list[tuple[int, Name]] = []

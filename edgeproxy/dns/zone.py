@@ -19,7 +19,7 @@ from edgeproxy.dns.message import Answer, Name, Record
 from edgeproxy.dns.reverse import ReverseIndex, address_of
 from edgeproxy.dns.services import EMPTY, TTL
 from edgeproxy.scope.choice import ScopedService
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 # What an answer was read from, so that a change can find the answers that it spoils: a Service's or
 # Namespace's key, an address, or one of these.
@@ -48,7 +48,7 @@ class Referral(Struct, frozen=True, gc=False):
 
 
 class Zone:
-    def __init__(self, view: View, domain: str, stub_domains: Iterable[str] = ()) -> None:
+    def __init__(self, view: ViewReader, domain: str, stub_domains: Iterable[str] = ()) -> None:
         self.origin = m.name_of(domain)
         self.reverse = ReverseIndex()
         self.own_addresses: tuple[str, ...] = ()

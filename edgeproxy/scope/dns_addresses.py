@@ -1,6 +1,6 @@
 """The addresses on which this node answers DNS. The listeners and the packet rules must agree on them."""
 
-from edgeproxy.cluster.store import Store
+from edgeproxy.cluster.store import StoreReader
 
 KUBE_DNS = ("kube-system", "kube-dns")
 DNS_PORT = 53
@@ -13,6 +13,8 @@ _CHECK_QUESTION = b"\0\1" + bytes(6) + b"\x09edgeproxy\0" + b"\0\x10\0\3"
 CHECK_QUERY, CHECK_REPLY = b"\0\0" + _CHECK_QUESTION, b"\x84\x80" + _CHECK_QUESTION
 
 
-def dns_addresses(store: Store, configured: tuple[str, ...], kube_dns_takeover: bool) -> tuple[str, ...]:
+def dns_addresses(
+    store: StoreReader, configured: tuple[str, ...], kube_dns_takeover: bool
+) -> tuple[str, ...]:
     kube_dns = store.services.get(KUBE_DNS) if kube_dns_takeover and store.synced else None
     return tuple(dict.fromkeys(configured + (kube_dns.cluster_ips if kube_dns else ())))

@@ -1,12 +1,42 @@
-"""What this node has seen for itself, which the cluster may not know while the uplink is down."""
+"""What this node has found out for itself, which the cluster may not know while the uplink is down.
 
-from typing import TypeAlias
+It is one frozen value. `site/` and the CNI results publish it. The view, the data plane and `explain`
+read it.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct, structs
 
-from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key, family_of
+from edgeproxy.cluster.records import Endpoint, EndpointSlice, Family, Key, family_of
 
 EndpointId: TypeAlias = tuple[str, str]  # (node, address): addresses may repeat from node to node.
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
+
+class Origin(Enum):
+    """Each value reads well after "according to"."""
+
+    PROBES = "this node's probes"
+    EARLIER_AGENT = "an earlier agent on this node"
+    CNI_RESULTS = "the network plugin's result files"
+    LAN = "ARP and neighbour discovery on the LAN"
+    CONFIG = "the agent's flags"
+
+
+class Fact(Struct, Generic[_V], frozen=True):
+    value: _V
+    origin: Origin
+    since: float  # On the monotonic clock: when this agent learnt it.
+
+
+class MemberState(Struct, frozen=True):
+    liveness: Literal["alive", "dead", "unknown"]
+    relay: str = ""  # The member through which it is reached, if it does not answer directly.
 
 
 class ProbeResults(Struct, frozen=True):
@@ -17,33 +47,119 @@ class ProbeResults(Struct, frozen=True):
     gone: frozenset[EndpointId] = frozenset()  # Dead on every port, UDP too.
 
 
-_NO_RESULTS = ProbeResults()
+class HopRules(Struct, frozen=True):
+    own: tuple[str, str]  # This node's tunnel addresses: IPv4's, then IPv6's.
+    peers: tuple[str, ...]  # Who may send to the tunnel's port.
+    ids: tuple[int, ...]  # Those that a flow may carry. Never empty.
+
+    def own_address(self, family: Family) -> str:
+        return self.own[family == 6]
 
 
-class Observations:
-    def __init__(self) -> None:
-        self.dead_nodes: frozenset[str] = frozenset()
-        self.probes: dict[Key, ProbeResults] = {}
-        self.pod_addresses: dict[Key, tuple[str, ...]] = {}  # This node's pods, by (namespace, name).
+class Hops(Struct, frozen=True):
+    by_node: Mapping[str, int] = {}  # The hop that a new flow to each node takes. Other nodes are routed.
+    rules: HopRules | None = None  # None: there is no tunnel.
+
+
+NO_RESULTS = ProbeResults()
+
+
+class Findings(Struct, frozen=True):
+    members: Mapping[str, Fact[MemberState]] = {}  # The other nodes of the group, by name.
+    probes: Mapping[Key, Fact[ProbeResults]] = {}  # Only Services that have something to tell.
+    pod_addresses: Mapping[Key, Fact[tuple[str, ...]]] = {}  # This node's pods, by (namespace, name).
+    gateways: Mapping[Key, Fact[tuple[str, ...]]] = {}  # The gateway addresses that each Service has here.
+    # None until the hops of an earlier agent are known. Rules written sooner would cut off what those reach.
+    hops: Fact[Hops] | None = None
+
+    def is_dead(self, node: str) -> bool:
+        return (fact := self.members.get(node)) is not None and fact.value.liveness == "dead"
+
+    def results(self, service: Key) -> ProbeResults:
+        return fact.value if (fact := self.probes.get(service)) else NO_RESULTS
 
     def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
         if endpoint.node == own_node and endpoint.pod:
-            known = self.pod_addresses.get((owner.namespace, endpoint.pod), ())
-            if address := next((each for each in known if family_of(each) == owner.family), None):
+            known = self.pod_addresses.get((owner.namespace, endpoint.pod))
+            addresses = known.value if known else ()
+            if address := next((each for each in addresses if family_of(each) == owner.family), None):
                 endpoint = structs.replace(endpoint, address=address)
-            elif any(endpoint.address in held for held in self.pod_addresses.values()):
+            elif any(endpoint.address in held.value for held in self.pod_addresses.values()):
                 # Its pod has not come back yet, and another has its old address.
                 return structs.replace(endpoint, ready=False, serving=False)
-        probes = self.probes.get(owner.service_key)
-        if probes and not endpoint.terminating and (endpoint.node, endpoint.address) in probes.vouched:
+        vouched = self.results(owner.service_key).vouched
+        if vouched and not endpoint.terminating and (endpoint.node, endpoint.address) in vouched:
             endpoint = structs.replace(endpoint, ready=True, serving=True)
         return endpoint
 
-    def health(self, owner: EndpointSlice, endpoint: Endpoint) -> tuple[bool, frozenset[int]]:
+    def failures(self, owner: EndpointSlice, endpoint: Endpoint) -> tuple[bool, frozenset[int]]:
         """Whether the endpoint is dead as a whole, and which of its TCP ports are."""
-        probes, identity = self.probes.get(owner.service_key, _NO_RESULTS), (endpoint.node, endpoint.address)
-        if endpoint.node in self.dead_nodes or identity in probes.gone:
+        results, identity = self.results(owner.service_key), (endpoint.node, endpoint.address)
+        if self.is_dead(endpoint.node) or identity in results.gone:
             return True, frozenset()
-        dead_ports = probes.dead_ports.get(identity, frozenset())
+        dead_ports = results.dead_ports.get(identity, frozenset())
         every_port = all(port.protocol == "TCP" and port.port in dead_ports for port in owner.ports)
         return bool(dead_ports) and every_port, dead_ports
+
+
+def values_of(facts: Mapping[_K, Fact[_V]]) -> dict[_K, _V]:
+    return {key: fact.value for key, fact in facts.items()}
+
+
+def changed_keys(old: Mapping[_K, Fact[_V]], new: Mapping[_K, Fact[_V]]) -> list[_K]:
+    """The publisher keeps an unchanged fact, and an unchanged mapping, as the same object."""
+    return [] if old is new else [key for key in old.keys() | new.keys() if old.get(key) is not new.get(key)]
+
+
+class FindingsReader:
+    def __init__(self) -> None:
+        self.latest = Findings()
+        self.observers: list[Callable[[Findings, Findings], None]] = []  # (old, new). They only mark work.
+
+
+class Publisher(FindingsReader):
+    """Makes each new value. A fact that is stated again keeps its age."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        super().__init__()
+        self._clock = clock
+
+    def set_members(self, states: Mapping[str, MemberState], origin: Origin) -> None:
+        self._replace("members", states, origin)
+
+    def set_pod_addresses(self, addresses: Mapping[Key, tuple[str, ...]]) -> None:
+        self._replace("pod_addresses", addresses, Origin.CNI_RESULTS)
+
+    def set_gateways(self, addresses: Mapping[Key, tuple[str, ...]], origin: Origin) -> None:
+        self._replace("gateways", addresses, origin)
+
+    def set_hops(self, hops: Hops | None, origin: Origin) -> None:
+        fact = hops and self._fact(self.latest.hops, hops, origin)
+        if fact is not self.latest.hops:
+            self._publish(hops=fact)
+
+    def update_probes(self, results: Mapping[Key, ProbeResults], origin: Origin) -> None:
+        """Services that are not named keep their results."""
+        old = self.latest.probes
+        news = {
+            key: None if each == NO_RESULTS else self._fact(old.get(key), each, origin)
+            for key, each in results.items()
+        }
+        if any(fact is not old.get(key) for key, fact in news.items()):
+            self._publish(probes={key: fact for key, fact in {**old, **news}.items() if fact})
+
+    def _replace(self, field: str, values: Mapping[_K, _V], origin: Origin) -> None:
+        old: Mapping[_K, Fact[_V]] = getattr(self.latest, field)
+        new = {key: self._fact(old.get(key), value, origin) for key, value in values.items()}
+        if changed_keys(old, new):
+            self._publish(**{field: new})
+
+    def _fact(self, old: Fact[_V] | None, value: _V, origin: Origin) -> Fact[_V]:
+        return (
+            old if old and (old.value, old.origin) == (value, origin) else Fact(value, origin, self._clock())
+        )
+
+    def _publish(self, **changes: object) -> None:
+        old, self.latest = self.latest, structs.replace(self.latest, **changes)
+        for observer in self.observers:
+            observer(old, self.latest)

@@ -1,38 +1,32 @@
 """The scoped view: every Service with the endpoints that this node may use. Packets and DNS both read it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key, Namespace, Node, Record, Service
-from edgeproxy.cluster.store import Store
+from edgeproxy.cluster.store import StoreReader
 from edgeproxy.scope.choice import Pool, ScopedService, is_usable
-from edgeproxy.scope.findings import Observations, ProbeResults
+from edgeproxy.scope.findings import Findings, FindingsReader, changed_keys
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import Place, Tier, admits, group_of
 
-_Health = tuple[bool, frozenset[int]]
-_HEALTHY: _Health = (False, frozenset())
+_Failures = tuple[bool, frozenset[int]]
+_NONE: _Failures = (False, frozenset())
 
 
-class View:
-    """Changes mark Services dirty; `refresh` recomputes those and tells the observers."""
+class ViewReader:
+    """What the parts get. Observers only mark work."""
 
-    def __init__(self, store: Store, policy: Policy) -> None:
-        self.store = store
-        self.policy = policy
-        self.services: dict[Key, ScopedService] = {}
-        self.observations = Observations()
+    def __init__(self, store: StoreReader, policy: Policy, findings: FindingsReader) -> None:
+        self.store, self.policy, self.findings = store, policy, findings
+        self._services: dict[Key, ScopedService] = {}
+        self.services: Mapping[Key, ScopedService] = self._services
         self.complete = False  # Whether it has ever caught up with a synced store.
-        # Called with (old, new) when one Service's entry changes. Observers only note work to do.
+        # Called with (old, new) when one Service's entry changes.
         self.observers: list[Callable[[ScopedService | None, ScopedService | None], None]] = []
         # Called whenever a refresh leaves nothing dirty: the view is then whole, and may be applied.
         self.on_settled: list[Callable[[], None]] = []
-        self.on_dirty: Callable[[], None] = lambda: None
         self._dirty: set[Key] = set(store.services)
         self._places: dict[str, Place] = {}
-        for node in store.nodes.values():
-            self._places[node.name] = self._place_of(node)
-        store.observers.append(self._object_changed)
-        store.on_synced.append(lambda: self.on_dirty())
 
     @property
     def here(self) -> Place:
@@ -53,6 +47,18 @@ class View:
         here = self.here
         return next((index for index, tier in enumerate(tiers) if admits(tier, here, there)), None)
 
+
+class View(ViewReader):
+    """Changes of the store and the findings mark Services dirty; `refresh` recomputes those."""
+
+    def __init__(self, store: StoreReader, policy: Policy, findings: FindingsReader) -> None:
+        super().__init__(store, policy, findings)
+        self.on_dirty: Callable[[], None] = lambda: None
+        self._places.update((node.name, self._place_of(node)) for node in store.nodes.values())
+        store.observers.append(self._object_changed)
+        store.on_synced.append(lambda: self.on_dirty())
+        findings.observers.append(self._findings_changed)
+
     def refresh(self, limit: int | None = None) -> bool:
         """Recompute up to `limit` dirty Services, and say whether more wait."""
         if not self.store.synced:
@@ -61,9 +67,9 @@ class View:
             key = self._dirty.pop()
             old, new = self.services.get(key), self._compute(key)
             if new is None:
-                self.services.pop(key, None)
+                self._services.pop(key, None)
             else:
-                self.services[key] = new
+                self._services[key] = new
             if old != new:
                 for observer in self.observers:
                     observer(old, new)
@@ -75,20 +81,13 @@ class View:
             callback()
         return False
 
-    def set_dead_nodes(self, names: frozenset[str]) -> None:
-        changed, self.observations.dead_nodes = names ^ self.observations.dead_nodes, names
-        for name in changed:
-            self._mark(self.store.services_on_node(name))
-
-    def set_probe_results(self, service: Key, results: ProbeResults) -> None:
-        if results != self.observations.probes.pop(service, ProbeResults()):
-            self._mark((service,))
-        if results != ProbeResults():
-            self.observations.probes[service] = results
-
-    def set_pod_addresses(self, addresses: dict[Key, tuple[str, ...]]) -> None:
-        if addresses != self.observations.pod_addresses:
-            self.observations.pod_addresses = addresses
+    def _findings_changed(self, old: Findings, new: Findings) -> None:
+        for node in changed_keys(old.members, new.members):
+            if old.is_dead(node) != new.is_dead(node):
+                self._mark(self.store.services_on_node(node))
+        if services := changed_keys(old.probes, new.probes):
+            self._mark(services)
+        if old.pod_addresses is not new.pod_addresses:
             self._mark(self.store.services_on_node(self.store.node_name))
 
     def _mark(self, keys: Iterable[Key]) -> None:
@@ -110,8 +109,7 @@ class View:
         before, node = self._places.pop(name, None), self.store.node(name)
         if node is not None:
             self._places[name] = self._place_of(node)
-        if name == self.store.node_name:
-            self.on_dirty()  # Parts read its addresses and podCIDRs when the view next settles.
+        self.on_dirty()  # Parts read the Nodes when the view settles, even if no Service changed.
         if self._places.get(name) != before:
             self._mark(
                 self.store.services if name == self.store.node_name else self.store.services_on_node(name)
@@ -136,21 +134,22 @@ class View:
         return ScopedService(service, scope, pools, in_group)
 
     def _pools(self, owner: EndpointSlice, tiers: tuple[Tier, ...]) -> list[Pool]:
-        seen = self.observations
-        observed = bool(seen.dead_nodes or seen.pod_addresses) or owner.service_key in seen.probes
+        found = self.findings.latest
+        probed = owner.service_key in found.probes
         tier_by_node: dict[str, int | None] = {}
-        pooled: dict[tuple[int, _Health], list[Endpoint]] = {}
+        pooled: dict[tuple[int, _Failures], list[Endpoint]] = {}
         for endpoint in owner.endpoints:
             if endpoint.node not in tier_by_node:
                 tier_by_node[endpoint.node] = self.tier_of(tiers, self.place_of_endpoint(owner, endpoint))
-            tier, health = tier_by_node[endpoint.node], _HEALTHY
+            tier, failures = tier_by_node[endpoint.node], _NONE
             if tier is None:
                 continue
-            if observed:
-                endpoint = seen.corrected(owner, endpoint, self.store.node_name)
-                health = seen.health(owner, endpoint)
-            pooled.setdefault((tier, health), []).append(endpoint)
+            if probed or endpoint.node == self.store.node_name:
+                endpoint = found.corrected(owner, endpoint, self.store.node_name)
+            if probed or found.is_dead(endpoint.node):
+                failures = found.failures(owner, endpoint)
+            pooled.setdefault((tier, failures), []).append(endpoint)
         return [
-            Pool(tier, owner.family, owner.ports, tuple(endpoints), *health)
-            for (tier, health), endpoints in pooled.items()
+            Pool(tier, owner.family, owner.ports, tuple(endpoints), *failures)
+            for (tier, failures), endpoints in pooled.items()
         ]

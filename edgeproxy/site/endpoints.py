@@ -6,8 +6,8 @@ from typing import TypeAlias
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
 from edgeproxy.scope.choice import ScopedService, is_usable
-from edgeproxy.scope.findings import EndpointId, ProbeResults
-from edgeproxy.scope.view import View
+from edgeproxy.scope.findings import EndpointId, Origin, ProbeResults, Publisher, values_of
+from edgeproxy.scope.view import ViewReader
 from edgeproxy.site.memory import DeadPort
 from edgeproxy.site.probes import ENDPOINTS, Probe, Schedule
 
@@ -21,7 +21,8 @@ PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)
 class Endpoints:
     def __init__(
         self,
-        view: View,
+        view: ViewReader,
+        publisher: Publisher,
         only_annotated: bool,
         forget: Callable[[Probe], None],
         answers: Callable[[str], bool],
@@ -33,6 +34,7 @@ class Endpoints:
         self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
         self._presumed_dead: dict[PortId, bool] = {}  # By an earlier agent.
         self._view, self._only_annotated, self._forget, self._answers = view, only_annotated, forget, answers
+        self._publisher = publisher
         self._by_service: dict[Key, set[Probe]] = {}
         self._services: dict[Probe, tuple[Key, ...]] = {}
         self._in_grace: dict[Key, dict[EndpointId, str]] = {}  # Ready when the link returned, with the pod.
@@ -62,12 +64,11 @@ class Endpoints:
         }:
             ports = self._ports(key)
             if dead := {port: presumed[port] for port in ports if port in presumed}:
-                self._view.set_probe_results(key, _results(ports, dead, frozenset()))
+                self._publisher.update_probes({key: _results(ports, dead, frozenset())}, Origin.EARLIER_AGENT)
                 self.dirty.add(key)
 
     def publish(self, changed: Iterable[Probe]) -> None:
-        for key in {key for probe in changed for key in self._services[probe]}:
-            self._publish(key)
+        self._publish(*{key for probe in changed for key in self._services[probe]})
 
     def nodes_changed(self, nodes: set[str]) -> None:
         """Their fate or their path has changed, so what is known of their endpoints is out of date."""
@@ -101,7 +102,7 @@ class Endpoints:
     def count_in_grace(self) -> int:
         return sum(
             not each.ready and not each.terminating and (each.node, each.address) in results.vouched
-            for key, results in self._view.observations.probes.items()
+            for key, results in values_of(self._publisher.latest.probes).items()
             if results.vouched
             for owner in self._view.store.slices_of(key)
             for each in owner.endpoints
@@ -159,10 +160,13 @@ class Endpoints:
             self.schedule.remove(probe)
             self._forget(probe)
 
-    def _publish(self, key: Key) -> None:
+    def _publish(self, *keys: Key) -> None:
+        self._publisher.update_probes({key: self._results_of(key) for key in keys}, Origin.PROBES)
+
+    def _results_of(self, key: Key) -> ProbeResults:
         probes = {(each.node, each.address, each.port): each for each in self._by_service.get(key, ())}
         dead = {port: probe.gone for port, probe in probes.items() if probe.dead}
-        self._view.set_probe_results(key, _results(probes, dead, self._vouched(key)))
+        return _results(probes, dead, self._vouched(key))
 
     def _vouched(self, key: Key) -> frozenset[EndpointId]:
         """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""

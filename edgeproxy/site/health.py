@@ -4,6 +4,7 @@ import random
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.runtime.context import Context
+from edgeproxy.scope.findings import Publisher
 from edgeproxy.site.endpoints import Endpoints
 from edgeproxy.site.members import Roster
 from edgeproxy.site.memory import Memory
@@ -15,13 +16,13 @@ from edgeproxy.site.wire import Wire
 
 
 class Health:
-    def __init__(self, context: Context, paths: Paths) -> None:
+    def __init__(self, context: Context, publisher: Publisher, paths: Paths) -> None:
         self.now = 0  # The tick.
         self._context, self._paths = context, paths
         self._wire = Wire()
         self.peers = Peers(self._wire.forget)
         only_annotated = context.config.proxy.manage == "scoped"
-        self.endpoints = Endpoints(context.view, only_annotated, self._wire.forget, self._answers)
+        self.endpoints = Endpoints(context.view, publisher, only_annotated, self._wire.forget, self._answers)
         self._pod_checks = PodChecks(context.store, self.endpoints, self._wire.forget, not paths.unrouted)
 
     @property

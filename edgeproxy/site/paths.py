@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 
 from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, HopRules
-from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dataplane.model import HOP_LINK
+from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import run_together
+from edgeproxy.scope.findings import HopRules, Hops, Origin, Publisher
 from edgeproxy.site.kernel import masqueraded, vxlan
 from edgeproxy.site.kernel.layout import Layout
 from edgeproxy.site.kernel.tunnel import Tunnel
@@ -26,7 +27,7 @@ class Paths:
     It then stays for as long as the group could need one, because flows that began on it keep to it.
     """
 
-    def __init__(self, context: Context, host: HostMonitor, dataplane: Dataplane) -> None:
+    def __init__(self, context: Context, publisher: Publisher, host: HostMonitor, progress: Progress) -> None:
         self.tunnel = Tunnel(context.problems)
         self.ids: dict[str, int] = {}
         self.hops: dict[str, int] = {}  # Those that new flows take.
@@ -35,8 +36,7 @@ class Paths:
         self.enabled = context.config.proxy.enabled
         self.unrouted = context.config.proxy.pod_network == "unrouted"
         self.marks = Marks(context.config.proxy.mark_mask)
-        self._context, self._host, self._dataplane = context, host, dataplane
-        self._told: tuple[dict[str, int], HopRules | None] | None = None
+        self._context, self._publisher, self._host, self._progress = context, publisher, host, progress
 
     async def run(self) -> None:
         await run_together({"tunnel": self.tunnel.run(), "tunnel-addresses": self._retire_addresses()})
@@ -45,7 +45,6 @@ class Paths:
         """Go on from where another agent is. Without its tunnel, no flow carries its ids."""
         self.needed = bool(vxlan.index_of(HOP_LINK))
         self.ids = dict(ids) if self.needed else {}
-        self._told = None
 
     def update(self, roster: Roster, relays: dict[str, str]) -> None:
         everyone = roster.everyone
@@ -59,16 +58,14 @@ class Paths:
         self.hops = {name: hop for name, hop in self.ids.items() if self.unrouted or name in relays}
         self.tunnel.want(self._layout(own, roster, relays) if own else None)
         rules = self._rules(own, everyone.values()) if own else None
-        if self._told != (self.hops, rules):
-            self._told = self.hops, rules
-            self._dataplane.set_hops(self.hops, rules)
+        self._publisher.set_hops(Hops(self.hops, rules), Origin.CONFIG if self.unrouted else Origin.PROBES)
 
     async def _retire_addresses(self) -> None:
         """Where a predecessor left a tunnel, once our rules have replaced its own."""
         subject = f"the addresses of {HOP_LINK}"
         while link := vxlan.index_of(HOP_LINK):
-            await self._dataplane.after_first_try()
-            if self._dataplane.programmed and (layout := self.tunnel.applied):
+            await self._progress.tried.wait()
+            if self._progress.programmed.is_set() and (layout := self.tunnel.applied):
                 try:
                     for family in FAMILIES:
                         await masqueraded.retire(link, layout.own.tunnel_address(family))

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 
-from edgeproxy.cluster.store import Store
+from edgeproxy.cluster.store import StoreReader
 from edgeproxy.site.endpoints import Endpoints
 from edgeproxy.site.peers import Peer
 from edgeproxy.site.probes import Outcome, Probe
@@ -18,7 +18,7 @@ _MAX_ADDRESSES = 16  # Of one member's endpoints, to choose from.
 
 class PodChecks:
     def __init__(
-        self, store: Store, endpoints: Endpoints, forget: Callable[[Probe], None], routed: bool
+        self, store: StoreReader, endpoints: Endpoints, forget: Callable[[Probe], None], routed: bool
     ) -> None:
         """Where pods are not `routed`, an echo would reach a local pod that has the same address."""
         self._store, self._endpoints, self._forget, self._routed = store, endpoints, forget, routed

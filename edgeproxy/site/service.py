@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from edgeproxy.cluster.records import EndpointSlice, Node, Record
-from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.findings import MemberState, Origin, Publisher
 from edgeproxy.site import memory
 from edgeproxy.site.endpoints import GRACE_SECONDS, MAX_PORTS
 from edgeproxy.site.gateway.service import Gateways
@@ -32,12 +33,13 @@ class Site:
     def __init__(
         self,
         context: Context,
+        publisher: Publisher,
         host: HostMonitor,
-        dataplane: Dataplane,
+        progress: Progress,
         reconnected_at: Callable[[], float | None],
     ) -> None:
         self._context, self._host, self._reconnected_at = context, host, reconnected_at
-        self._dataplane = dataplane
+        self._publisher, self._progress = publisher, progress
         self._roster = Roster()
         self._nodes_changed = True
         self._leading = False
@@ -45,10 +47,10 @@ class Site:
         self._routes: dict[str, str] = {}
         self._troubles: dict[str, tuple[str, str]] = {}
         self._wakeup, self._unsaved = Wakeup(), Wakeup()
-        self._paths = Paths(context, host, dataplane)
-        self._health = Health(context, self._paths)
+        self._paths = Paths(context, publisher, host, progress)
+        self._health = Health(context, publisher, self._paths)
         self._search = Search(context, self._heard)
-        self._gateways = Gateways(context, host, dataplane, self._unsaved)
+        self._gateways = Gateways(context, publisher, host, progress, self._unsaved)
         context.store.observers.append(self._object_changed)
         context.view.observers.append(self._service_changed)
         context.view.on_settled.append(self._settled)
@@ -72,6 +74,7 @@ class Site:
             )
         finally:
             self._leading = False
+            self._publisher.set_hops(None, Origin.EARLIER_AGENT)  # The next leader may change them.
             self._search.close()
             self._health.close()
 
@@ -95,7 +98,7 @@ class Site:
         return PeerStatus(
             peer.member.name,
             peer.member.address,
-            "dead" if peer.dead else "alive" if peer.heard or peer.relay else "unknown",
+            _state(peer).liveness,
             "relay" if peer.relay else "tunnel" if peer.member.name in self._paths.hops else "direct",
             peer.relay,
         )
@@ -103,7 +106,6 @@ class Site:
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new or old, Node):
             self._nodes_changed = True
-            self._context.view.on_dirty()  # A new address changes no Service, and must settle all the same.
         elif (
             isinstance(slice_ := new or old, EndpointSlice) and self._roster.group and self._in_grace_period()
         ):
@@ -157,7 +159,8 @@ class Site:
         health, endpoints = self._health, self._health.endpoints
         while True:
             self._in_grace_period()
-            while endpoints.dirty and self._dataplane.programmed:  # The first rules must not wait for this.
+            # The first rules must not wait for this.
+            while endpoints.dirty and self._progress.programmed.is_set():
                 endpoints.follow(_FOLLOW_BATCH)
                 await asyncio.sleep(0)
                 self._report_left_out()
@@ -186,6 +189,8 @@ class Site:
         peers, now = self._health.peers.by_name, self._health.now
         routes = {name: relay for name, peer in peers.items() if (relay := peer.next_node(now))}
         troubles = {name: trouble for name, peer in peers.items() if (trouble := _trouble(peer))}
+        states = {name: _state(peer) for name, peer in peers.items()}
+        self._publisher.set_members(states, Origin.PROBES if self._leading else Origin.EARLIER_AGENT)
         if not force and (routes, troubles) == (self._routes, self._troubles):
             return
         changed = {name for name, _ in (routes.items() ^ self._routes.items())}
@@ -196,7 +201,6 @@ class Site:
             changed.add(name)
         self._routes, self._troubles = routes, troubles
         dead = frozenset(name for name, peer in peers.items() if peer.dead)
-        self._context.view.set_dead_nodes(dead)
         self._paths.update(self._roster, routes)
         self._health.endpoints.nodes_changed(changed)
         # VRRP runs between the Nodes' addresses, whatever pods say.
@@ -230,6 +234,12 @@ class Site:
                 await asyncio.sleep(_SAVE_PAUSE_SECONDS)
         finally:
             await save()
+
+
+def _state(peer: Peer) -> MemberState:
+    return MemberState(
+        "dead" if peer.dead else "alive" if peer.heard or peer.relay else "unknown", peer.relay
+    )
 
 
 def _trouble(peer: Peer) -> tuple[str, str] | None:

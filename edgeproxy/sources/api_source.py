@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources import limits
@@ -33,7 +33,7 @@ _CREATE_SECONDS = 10
 
 
 class ApiSource:
-    def __init__(self, context: Context, freshness: Freshness) -> None:
+    def __init__(self, context: State, freshness: Freshness) -> None:
         self._context, self._freshness = context, freshness
         config = context.config.source
         self._access = KubeconfigAccess(config.kubeconfig) if config.kubeconfig else access_for(config)

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from edgeproxy.cluster.records import Key
-from edgeproxy.runtime.context import Context
+from edgeproxy.scope.findings import Publisher
 from edgeproxy.sources import limits
 from edgeproxy.sources.addresses import canonical_address
 from edgeproxy.sources.decode import UNREADABLE
@@ -43,19 +43,19 @@ class _Sandbox(Struct, frozen=True):
 
 
 class CniResults:
-    def __init__(self, context: Context) -> None:
-        self._folder, self._view = context.config.cni_results, context.view
+    def __init__(self, folder: Path, publisher: Publisher) -> None:
+        self._folder, self._publisher = folder, publisher
         self._files: dict[Path, tuple[Stamp, _Sandbox | None]] = {}
         self._scans = 0
 
     def load(self) -> None:
-        self._view.set_pod_addresses(self._scan())
+        self._publisher.set_pod_addresses(self._scan())
 
     async def run(self) -> None:
         with FileWatch() as watch:
             while True:
                 watch.add([self._folder])
-                self._view.set_pod_addresses(await asyncio.to_thread(self._scan))
+                self._publisher.set_pod_addresses(await asyncio.to_thread(self._scan))
                 await watch.wait()
 
     def _scan(self) -> dict[Key, tuple[str, ...]]:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources.cache.keeper import CacheKeeper
 from edgeproxy.sources.cni_results import CniResults
@@ -35,7 +35,7 @@ class _Source(Protocol):
     async def create(self, path: str, body: object) -> bool: ...
 
 
-def _source(context: Context, freshness: Freshness) -> _Source:
+def _source(context: State, freshness: Freshness) -> _Source:
     """Each is imported only if it is chosen: memory and start time are tight."""
     if root := context.config.source.manifests:
         from edgeproxy.sources.manifests.source import ManifestSource
@@ -47,11 +47,11 @@ def _source(context: Context, freshness: Freshness) -> _Source:
 
 
 class Feed:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: State) -> None:
         self._freshness = Freshness()
         self._source = _source(context, self._freshness)
         self._cache = CacheKeeper(context, self._freshness, self._source.ca_file)
-        self._cni_results = CniResults(context)
+        self._cni_results = CniResults(context.config.cni_results, context.findings)
 
     def load_cache(self) -> bool:
         """Fill the store from disk, and say whether that worked."""
@@ -81,6 +81,6 @@ class Feed:
         return await self._source.create(path, body)
 
 
-async def read_once(context: Context) -> None:
+async def read_once(context: State) -> None:
     """Fill the store once, with every Node and without the cache. Raises FatalError."""
     await _source(context, Freshness()).read_once()

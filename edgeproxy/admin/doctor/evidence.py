@@ -7,7 +7,7 @@ from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
 from edgeproxy.scope.dns_addresses import KUBE_DNS
-from edgeproxy.scope.view import View
+from edgeproxy.scope.view import ViewReader
 
 MAX_REPEATS = 3  # Enough to show the pattern.
 
@@ -71,7 +71,7 @@ class AgentEvidence(Struct, frozen=True):
 class AddressCensus:
     """Finds pod addresses that are ready on two nodes at once. Fed piecemeal, since clusters are large."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: ViewReader) -> None:
         self._view = view
         self._cluster_ip = ""
         self._first_node: dict[str, str] = {}

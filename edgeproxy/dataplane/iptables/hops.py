@@ -7,7 +7,8 @@ from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, HopRules
+from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT
+from edgeproxy.scope.findings import HopRules
 
 _MARK, _MARK_AGAIN, _GUARD, _LOCAL, _ASTRAY, _LEAVE, _SOURCE, _INPUT, _FORWARD = (
     f"{HOST_PREFIX}HOP-{name}"

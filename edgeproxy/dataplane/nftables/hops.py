@@ -6,8 +6,9 @@ it is routed. Linux before 6.13 cannot merge two marks in one step, so that goes
 
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.marks import Marks, all_but, bits_of
-from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, HopRules
+from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT
 from edgeproxy.dataplane.nftables.layout import nft_family
+from edgeproxy.scope.findings import HopRules
 
 # Other programs set, save and restore marks at -150, and firewalld checks the reverse path at 10.
 # A chain cannot change its priority in place: give it another name then, or an upgrade leaves a gap.

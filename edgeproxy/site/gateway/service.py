@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from edgeproxy.cluster.records import Key, Node, Record, Service
-from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.facts import Link
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.findings import Origin, Publisher
 from edgeproxy.site.gateway import hearing
 from edgeproxy.site.gateway.claims import Claims, claims_of, is_gateway, router_ids
 from edgeproxy.site.gateway.election import Election, Router, priority, while_silent
@@ -32,10 +33,16 @@ _RETRY_SECONDS = 0.25
 
 class Gateways:
     def __init__(
-        self, context: Context, host: HostMonitor, dataplane: Dataplane, changed: Callable[[], None]
+        self,
+        context: Context,
+        publisher: Publisher,
+        host: HostMonitor,
+        progress: Progress,
+        changed: Callable[[], None],
     ) -> None:
         self.accepted: frozenset[str] = frozenset()  # Claimed, and answered by no stranger.
-        self._context, self._host, self._dataplane, self._changed = context, host, dataplane, changed
+        self._context, self._host, self._progress, self._changed = context, host, progress, changed
+        self._publisher = publisher
         self._enabled = context.config.proxy.enabled and not context.config.policy.node_local_only
         self._roster = Roster()
         self._dead: frozenset[str] = frozenset()
@@ -52,7 +59,6 @@ class Gateways:
         self._unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
         self._sightings: dict[str, Sighting] = {}
         self._ineligible: dict[str, str] = {}
-        self._served: dict[Key, tuple[str, ...]] = {}
         self._warned: set[ObjectRef] = set()
         self._wakeup, self._look_now, self._listen_now = Wakeup(), Wakeup(), Wakeup()
         self._hearing = hearing.Hearing()
@@ -203,9 +209,7 @@ class Gateways:
                     served[key] = (*served.get(key, ()), address)
                 elif address in taken:
                     refusals.setdefault(key, []).append(_answered(address, self._sightings[address]))
-        if served != self._served:
-            self._served = served
-            self._dataplane.set_gateways(served)
+        self._publisher.set_gateways(served, Origin.LAN)
         self._warn(refusals)
         self._wakeup()
 
@@ -278,7 +282,7 @@ class Gateways:
             try:
                 # An address draws traffic, so it waits for the rules, unless it is here already.
                 if self._context.view.settled and (
-                    self._dataplane.programmed or self._holder.present(self._ids)
+                    self._progress.programmed.is_set() or self._holder.present(self._ids)
                 ):
                     seconds = self._hold()
             except OSError as error:

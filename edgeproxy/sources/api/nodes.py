@@ -6,13 +6,13 @@ names another group. Otherwise a tier would look empty for a moment, and traffic
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 
 from msgspec import structs
 
 from edgeproxy.cluster.records import Key, Namespace, Node, Record, Service
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.tiers import Tier
 from edgeproxy.sources.api.health import Health
@@ -26,7 +26,9 @@ from edgeproxy.sources.pacing import Pacer
 class _Selection:
     """The Nodes that one query matches."""
 
-    def __init__(self, query: Query, stored: dict[Key, Node], changed: Callable[[Key | None], None]) -> None:
+    def __init__(
+        self, query: Query, stored: Mapping[Key, Node], changed: Callable[[Key | None], None]
+    ) -> None:
         self.nodes: dict[Key, Node] = {}
         self.listed = False
         self._stored, self._changed = stored, changed
@@ -66,7 +68,7 @@ class _Selection:
 class NodeWatches:
     def __init__(
         self,
-        context: Context,
+        context: State,
         health: Health,
         reflector: Callable[[Query, Sink], Reflector],
         rows: bool,

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproxy.cluster.records import KINDS, Key, Kind, Namespace, Record
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.sources.cache.file import CacheFile, Changes, DiskError, Header, UnusableError
 from edgeproxy.sources.freshness import Freshness
@@ -25,7 +25,7 @@ log = logging.getLogger("edgeproxy")
 
 
 class CacheKeeper:
-    def __init__(self, context: Context, freshness: Freshness, ca_file: Path | None) -> None:
+    def __init__(self, context: State, freshness: Freshness, ca_file: Path | None) -> None:
         self._store, self._problems, self._freshness = context.store, context.problems, freshness
         self._file, self._ca_file = CacheFile(context.config.state_dir / FILE_NAME), ca_file
         self._subject = str(self._file.path)

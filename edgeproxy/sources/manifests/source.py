@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from edgeproxy.cluster.records import KINDS
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.file_watch import FileWatch
 from edgeproxy.sources.freshness import Freshness
@@ -18,7 +18,7 @@ class ManifestSource:
     platform = "manifests"
     ca_file = None
 
-    def __init__(self, context: Context, freshness: Freshness, root: Path) -> None:
+    def __init__(self, context: State, freshness: Freshness, root: Path) -> None:
         self.description = f"manifests in {root}"
         self._store, self._problems = context.store, context.problems
         self._freshness, self._root = freshness, root

@@ -10,7 +10,7 @@ from edgeproxy.cluster.records import KINDS
 from edgeproxy.lab.control_plane import API_URL
 from edgeproxy.lab.waiting import wait_for
 from edgeproxy.runtime.config import Config, SourceConfig
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.sources.feed import Feed
 
 
@@ -24,7 +24,7 @@ class RunningFeed:
 
     def __init__(self, netns, source, state_dir, node_name="here", leader=False, **config):
         config.setdefault("cni_results", state_dir / "cni")
-        self.context = Context(Config(node_name, state_dir, source=source, **config))
+        self.context = State(Config(node_name, state_dir, source=source, **config))
         self.store, self.view = self.context.store, self.context.view
         self.changes, self.views = [], {}
         self.store.observers.append(lambda old, new: self.changes.append((old, new)))

@@ -13,7 +13,7 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.control_plane import API_PORT, API_URL
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.runtime.config import Config, SourceConfig
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.api import access, kubeconfig
 from edgeproxy.sources.feed import read_once
@@ -30,7 +30,7 @@ def service_account(api, tmp_path, monkeypatch):
 
 
 def once(api, source):
-    context = Context(Config("here", source=source))
+    context = State(Config("here", source=source))
     with api.netns.entered():
         uvloop.run(read_once(context))
     return context.store

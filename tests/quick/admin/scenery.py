@@ -12,7 +12,7 @@ from edgeproxy.cluster.records import (
     SlicePort,
 )
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 
 GROUPS = {"a1": "shop", "a2": "shop", "b1": "factory", "cloud": ""}
 WEB = ("default", "web")
@@ -24,7 +24,7 @@ def on(node, address=None, **state):
 
 def cluster(*endpoints, scope=None, node="a1", config=None, slice_port="http", **service):
     """The view from `node` of one Service, default/web."""
-    context = Context(Config(node, **(config or {})))
+    context = State(Config(node, **(config or {})))
     service.setdefault("cluster_ips", ("10.96.0.20",))
     annotations = {} if scope is None else {names.SCOPE: scope}
     for record in (

@@ -8,11 +8,12 @@ from edgeproxy.admin.reporter import Reporter
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Namespace, Service, ServicePort
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.scope.dns_addresses import KUBE_DNS
 from edgeproxy.scope.findings import ProbeResults
 from tests.quick.admin.scenery import GROUPS, WEB, cluster, on
+from tests.quick.scope import found
 
 UNREADY = {"ready": False, "serving": False}
 DRAINING = {"ready": False, "terminating": True}
@@ -107,15 +108,15 @@ def test_each_endpoint_gets_its_reason(endpoints, settings, state, expected):
 def test_probes_and_corrections_are_named():
     context = cluster(on("a1", pod="web-1"), on("a2"), on("b1"), scope="group")
     view = context.view
-    view.set_dead_nodes(frozenset({"a2"}))
-    view.set_pod_addresses({("default", "web-1"): ("10.244.0.9",)})
+    found.dead_nodes(view, frozenset({"a2"}))
+    view.findings.set_pod_addresses({("default", "web-1"): ("10.244.0.9",)})
     assert verdicts(context)["a1"] == (True, "ready; renumbered from 10.244.0.2")
     assert verdicts(context)["a2"] == (False, "its node does not answer probes")
-    view.set_probe_results(WEB, ProbeResults({("a1", "10.244.0.9"): frozenset({8080})}))
+    found.probe_results(view, WEB, ProbeResults({("a1", "10.244.0.9"): frozenset({8080})}))
     assert verdicts(context)["a2"] == (True, "ready; it looks dead, but so does every other")
 
     context = cluster(on("a2", **UNREADY))
-    context.view.set_probe_results(WEB, ProbeResults(vouched=frozenset({("a2", "10.244.1.2")})))
+    found.probe_results(context.view, WEB, ProbeResults(vouched=frozenset({("a2", "10.244.1.2")})))
     assert verdicts(context) == {"a2": (True, "ready; the cluster calls it unready, but it answers probes")}
 
 
@@ -130,7 +131,7 @@ def test_probes_and_corrections_are_named():
 def test_the_kept_endpoints_are_exactly_the_targets_of_the_rules(states, scope, dead, internal_local):
     endpoints = [on(node, f"10.0.0.{number}", **state) for number, (node, state) in enumerate(states)]
     context = cluster(*endpoints, scope=scope, internal_local=internal_local)
-    context.view.set_dead_nodes(dead)
+    found.dead_nodes(context.view, dead)
     report = explain(context)
     (route,) = report.routes
     assert {f"{each.address}:8080" for each in report.endpoints if each.kept} == set(route.targets)
@@ -169,4 +170,4 @@ def test_a_missing_service_says_what_is_missing():
         with pytest.raises(FatalError, match=message):
             Reporter(context).explain(key)
     with pytest.raises(FatalError, match="no cluster state yet"):
-        Reporter(Context(Config("a1"))).explain(WEB)
+        Reporter(State(Config("a1"))).explain(WEB)

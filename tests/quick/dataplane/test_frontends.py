@@ -12,7 +12,7 @@ from edgeproxy.dataplane.stale_flows import Flow, Sweep
 from edgeproxy.dataplane.targets import Locality
 from edgeproxy.host.facts import HostFacts, Link
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.scope.choice import Pool, ScopedService
 from edgeproxy.scope.policy import Scope
 from edgeproxy.scope.tiers import CLUSTER
@@ -27,7 +27,7 @@ def planned(planner):
 
 @given(events)
 def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
-    context = Context(Config("here"))
+    context = State(Config("here"))
     for kind in KINDS:
         context.store.replace(kind, [Namespace("ns1")] if kind is Namespace else [])
     planner, tree, frontends = Planner(context, lambda: None), Tree(4, ()), {}

@@ -7,7 +7,7 @@ from edgeproxy.cluster.records import KINDS, Namespace, Node, Service, ServicePo
 from edgeproxy.dataplane.frontends import listens_in_pool
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 
 
 def balancer(listen):
@@ -47,7 +47,7 @@ def test_which_pools_listen(listen, pool, expected):
 
 
 def test_a_node_that_joins_an_excluded_pool_keeps_only_the_cluster_ip():
-    context = Context(Config("here"))
+    context = State(Config("here"))
     planner = Planner(context, lambda: None)
 
     def open_ports(labels):

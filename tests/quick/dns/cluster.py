@@ -12,7 +12,7 @@ from edgeproxy.dns.responder import Responder
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.zone import Zone
 from edgeproxy.runtime.config import Config, DnsConfig
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 
 SVC = "default.svc.cluster.local"
 HTTP = (SlicePort("http", "TCP", 8080),)
@@ -47,7 +47,7 @@ class Cluster:
     """This node is `here`, in the group `east` with `near`. `far` is in `west`."""
 
     def __init__(self, *records, synced=True, **settings):
-        self.context = Context(Config("here", dns=DnsConfig(**settings)))
+        self.context = State(Config("here", dns=DnsConfig(**settings)))
         self.store, self.view, self.config = self.context.store, self.context.view, self.context.config.dns
         self.put(
             Namespace("default"), node("here", "east"), node("near", "east"), node("far", "west"), *records

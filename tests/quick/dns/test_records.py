@@ -11,6 +11,7 @@ from edgeproxy.dns.explain import answers_for
 from edgeproxy.dns.zone import Referral
 from edgeproxy.scope.findings import ProbeResults
 from tests.quick.dns.cluster import SVC, Answering, external, headless, node, slice_of, values
+from tests.quick.scope import found
 
 PORTS = (ServicePort("http", "TCP", 80), ServicePort("syslog", "UDP", 514))
 WEB = Service("default", "web", cluster_ips=("10.96.0.20", "fd96::20"), ports=PORTS)
@@ -221,11 +222,13 @@ def test_the_winning_tier_is_served_and_pods_of_every_tier_are_named(scope, serv
 def test_what_looks_dead_is_left_out():
     ports = (SlicePort("http", "TCP", 80), SlicePort("admin", "TCP", 81))
     cluster = Answering(headless("db"), slice_of("db", *SPREAD, ports=ports))
-    cluster.view.set_probe_results(("default", "db"), ProbeResults({("here", "10.244.1.2"): frozenset({81})}))
+    found.probe_results(
+        cluster.view, ("default", "db"), ProbeResults({("here", "10.244.1.2"): frozenset({81})})
+    )
     cluster.put()
     assert cluster.ask(f"db.{SVC}") == ["10.244.1.2", "10.244.2.2"]
     assert cluster.ask(f"_admin._tcp.db.{SVC}", "SRV") == [f"0 100 81 near.db.{SVC}."]
-    cluster.view.set_dead_nodes(frozenset({"near"}))
+    found.dead_nodes(cluster.view, frozenset({"near"}))
     cluster.put()
     assert cluster.ask(f"db.{SVC}") == ["10.244.1.2"]
 

@@ -5,14 +5,15 @@ from hypothesis import given, settings
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import KINDS, Endpoint, EndpointSlice, Namespace, Node, Service, SlicePort
 from edgeproxy.cluster.store import Store
-from edgeproxy.scope.findings import ProbeResults
+from edgeproxy.scope.findings import ProbeResults, Publisher
 from edgeproxy.scope.policy import Policy
 from edgeproxy.scope.view import View
+from tests.quick.scope import found
 from tests.quick.scope.events import events, play
 
 
 def view_of(*records, kinds=KINDS):
-    view = View(Store("here"), Policy())
+    view = View(Store("here"), Policy(), Publisher(lambda: 0))
     for kind in kinds:
         view.store.replace(kind, [record for record in records if isinstance(record, kind)])
     view.refresh()
@@ -92,23 +93,23 @@ def test_a_ready_endpoint_anywhere_beats_a_terminating_one_nearby():
 def test_a_dead_tier_yields_but_health_never_widens_or_empties_a_scope():
     view, narrow = cluster(on("mate"), on("far")), cluster(on("mate"), on("far"), scope="group")
     for each in (view, narrow):
-        each.set_dead_nodes(frozenset({"mate"}))
+        found.dead_nodes(each, frozenset({"mate"}))
     assert (winners(view), winners(narrow)) == ({"far"}, {"mate"})
 
 
 def test_one_dead_port_does_not_kill_the_endpoint():
     view = cluster(on("mate"), on("far"))
-    view.set_probe_results(("ns", "web"), ProbeResults({("mate", "10.0.0.1"): frozenset({90})}))
+    found.probe_results(view, ("ns", "web"), ProbeResults({("mate", "10.0.0.1"): frozenset({90})}))
     assert winners(view) == {"mate"}
-    view.set_probe_results(("ns", "web"), ProbeResults({("mate", "10.0.0.1"): frozenset({80, 90})}))
+    found.probe_results(view, ("ns", "web"), ProbeResults({("mate", "10.0.0.1"): frozenset({80, 90})}))
     assert winners(view) == {"far"}
 
 
 def test_an_address_that_another_pod_has_taken_is_not_used():
     view = cluster(on("here", pod="late"), on("far"))
-    view.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",)})
+    view.findings.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",)})
     assert winners(view) == {"far"}
-    view.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",), ("ns", "late"): ("10.0.0.2",)})
+    view.findings.set_pod_addresses({("ns", "stranger"): ("10.0.0.1",), ("ns", "late"): ("10.0.0.2",)})
     assert winners(view) == {"here"}
 
 

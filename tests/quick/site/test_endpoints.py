@@ -5,10 +5,10 @@ from msgspec import structs
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import KINDS, Endpoint, EndpointSlice, Namespace, Service, SlicePort
-from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.site import service as site_module
 from edgeproxy.site.endpoints import MAX_PORTS
 from edgeproxy.site.probes import Outcome
@@ -23,10 +23,10 @@ class World:
     """The site's decisions, with the test in place of its clock and its sockets."""
 
     def __init__(self, state_dir):
-        self.context = Context(Config("here", state_dir))
+        self.context = State(Config("here", state_dir))
         self.store, self.view = self.context.store, self.context.view
         self.time, self.reconnected_at, host = 1000.0, None, HostMonitor()
-        self.site = Site(self.context, host, Dataplane(self.context, host), lambda: self.reconnected_at)
+        self.site = Site(self.context, self.context.findings, host, Progress(), lambda: self.reconnected_at)
         self.endpoints = self.site._health.endpoints
         for record in (node("here", 1), node("near", 2), node("far", 3, "depot"), Namespace("default")):
             self.store.put(record)
@@ -100,11 +100,11 @@ def test_services_share_a_probe_and_nothing_outlives_them(world):
     for name in ("web", "twin"):
         world.put(NEAR, name=name)
     world.tick(Outcome.RESET)
-    assert (len(world.endpoints.schedule), len(world.view.observations.probes)) == (1, 2)
+    assert (len(world.endpoints.schedule), len(world.view.findings.latest.probes)) == (1, 2)
     for name, left in (("web", 1), ("twin", 0)):
         world.store.delete(Service, ("default", name))
         world.tick()
-        assert len(world.endpoints.schedule) == len(world.view.observations.probes) == left
+        assert len(world.endpoints.schedule) == len(world.view.findings.latest.probes) == left
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_leaving_the_group_ends_the_probes(world):
     world.store.put(structs.replace(node("here", 1), labels={names.ZONE: "z"}))
     world.tick()
     assert not world.endpoints.probes
-    assert not world.view.observations.probes
+    assert not world.view.findings.latest.probes
 
 
 def test_past_the_bound_a_service_waits_for_room(world):

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from edgeproxy.runtime.config import Config
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
+from edgeproxy.scope.findings import values_of
 from edgeproxy.sources.cni_results import CniResults
 
 YEAR = 365 * 86400
@@ -25,9 +26,9 @@ def write(folder, name, *addresses, age=0, **fields):
 
 
 def found(folder):
-    context = Context(Config("here", cni_results=folder))
-    CniResults(context).load()
-    return context.view.observations.pod_addresses
+    context = State(Config("here", cni_results=folder))
+    CniResults(folder, context.findings).load()
+    return values_of(context.findings.latest.pod_addresses)
 
 
 def test_only_the_pods_own_interface_counts(tmp_path):

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import ExitStack, asynccontextmanager
 
 from edgeproxy.cluster.records import EndpointSlice, Namespace, Node, Record, Service
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.api.listing import Query, query_by_key
@@ -38,7 +38,7 @@ _BUSY_GROWTH, _QUIET_GROWTH = 2, 8
 
 
 class MetaServerSource:
-    def __init__(self, context: Context, link: Link) -> None:
+    def __init__(self, context: State, link: Link) -> None:
         self._store, self._health = context.store, link.health
         self._cloud = Cloud(link)
         self._nodes = NodeWatches(
