@@ -92,7 +92,8 @@ def test_a_service_that_takes_no_hop_is_not_taken_for_one_by_its_marks(ring):
     for node, pod in zip(ring.nodes, ring.pods, strict=True):
         port = 30180 + ring.nodes.index(node)
         ring.service(pod, type="NodePort", ports=objects.ports(80, nodePort=port))
-        reaches(ring.till, node.ip4, pod, port=port)
+        for address in (node.ip4, node.ip6):  # The families are written one after the other.
+            reaches(ring.till, address, pod, port=port)
         for mark in (0x1BD10, 0x1E00, 0x1000):
             marking = f"th dport {port} ct mark set {mark} meta mark set {mark}"
             with other.nftables(node, ("prerouting", -160, f"meta l4proto {{ tcp, udp }} {marking}")):
