@@ -1,11 +1,13 @@
-"""Just enough HTTP/1 for health checks and scrapes: one GET a connection."""
+"""An HTTP server for health checks and scrapes. It takes one request on each connection."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
+
+import h11
 
 MAX_CONNECTIONS = 64  # For each port. Past it, the oldest is closed, so idle clients cannot starve a probe.
 MAX_REQUEST_BYTES = 8192
@@ -47,19 +49,23 @@ async def serve(listener: socket.socket, handler: Handler) -> None:
         server.close()
 
 
-async def _respond(request: bytes, handler: Handler) -> bytes:
-    words = request.partition(b"\r\n")[0].decode("latin-1").split()
-    if len(words) != 3:
-        response = Response(400, b"bad request\n", "text/plain")
+async def _respond(head: bytes, handler: Handler) -> bytes:
+    connection, method = h11.Connection(h11.SERVER), b"GET"
+    # HTTP/1.0 needs no Host header, and some load balancers' checks send none.
+    connection.receive_data(head.replace(b" HTTP/1.1\r\n", b" HTTP/1.0\r\n", 1))
+    try:
+        request = cast(h11.Request, connection.next_event())
+    except h11.RemoteProtocolError as error:
+        response = Response(error.error_status_hint, b"bad request\n", "text/plain")
     else:
-        response = await handler(words[1].partition("?")[0])
+        method, response = request.method, await handler(request.target.decode().partition("?")[0])
     headers = {
         "Content-Type": response.content_type,
-        "Content-Length": len(response.body),
+        "Content-Length": str(len(response.body)),
         "X-Content-Type-Options": "nosniff",
         "Connection": "close",
         **response.headers,
     }
-    head = f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}\r\n"
-    head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"{head}\r\n".encode() + (b"" if words[:1] == ["HEAD"] else response.body)
+    status = HTTPStatus(response.status)
+    reply = h11.Response(status_code=status, reason=status.phrase, headers=list(headers.items()))
+    return connection.send(reply) + (b"" if method == b"HEAD" else response.body)
