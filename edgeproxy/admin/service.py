@@ -109,7 +109,9 @@ class Admin:
     async def _health(self, path: str) -> http.Response:
         node, dataplane = self._context.store.own_node, self._dataplane
         eligible = node is not None and not node.draining
-        state = health.Health(dataplane.healthy, eligible, dataplane.stats.last_sync, self._waiting_for())
+        state = health.ProxyStatus(
+            dataplane.healthy, eligible, dataplane.stats.last_sync, self._waiting_for()
+        )
         return health.respond(path, state, time.time())
 
     async def _metrics(self, path: str) -> http.Response:
