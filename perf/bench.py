@@ -7,12 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import ControlPlane
 from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
 from edgeproxy.lab.network import CLOUD_ADDRESS, CLUSTER_CIDRS, Lab
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from perf import usage, workload
+from tests.lab.control_plane import ControlPlane
 
 OURS, PEER = "edgeproxy", "peer"
 SIDES = (OURS, PEER)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from edgeproxy.cluster.names import KUBEEDGE_GROUP
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import ControlPlane, path_of
 from edgeproxy.lab.objects import Manifest
+from tests.lab.control_plane import ControlPlane, path_of
 
 CRDS = Path(__file__).parent.parent / "daemonset/crds"
 NODES_PER_GROUP = 2

@@ -5,9 +5,9 @@ import time
 from datetime import UTC, datetime
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import API_PORT
 from perf import workload
 from perf.bench import PEER, SIDES
+from tests.lab.control_plane import API_PORT
 
 SLICE_CHANGES = 10
 _CONDITIONS = ("MemoryPressure", "DiskPressure", "PIDPressure", "Ready")

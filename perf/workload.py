@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import path_of
+from tests.lab.control_plane import path_of
 
 ENDPOINTS = 10
 HOLDERS = [f"holder-{number}" for number in range(ENDPOINTS)]  # The Nodes that endpoints name.

@@ -7,10 +7,10 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from edgeproxy.lab.control_plane import API_URL, SERVICE_CIDRS, ControlPlane
 from edgeproxy.lab.network import CLUSTER_CIDRS, Lab
 from edgeproxy.lab.waiting import wait_for
 from tests.cluster.machine import BUILT, UPSTREAM, Machine
+from tests.lab.control_plane import API_URL, SERVICE_CIDRS, ControlPlane
 from tests.lab.dns.upstream import Upstream
 
 SITES = {"a": ("a1", "a2"), "b": ("b1",)}  # Each has a LAN of its own.

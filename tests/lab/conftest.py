@@ -1,8 +1,8 @@
 import pytest
 
-from edgeproxy.lab.control_plane import ControlPlane
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.network import Lab
+from tests.lab.control_plane import ControlPlane
 
 
 @pytest.fixture(scope="session")

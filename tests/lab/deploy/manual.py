@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from edgeproxy.lab.control_plane import API_URL
 from edgeproxy.lab.pace import scaled
+from tests.lab.control_plane import API_URL
 
 ROOT = Path(__file__).parents[3]
 

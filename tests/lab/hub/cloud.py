@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from edgeproxy.lab.control_plane import API_PORT, ControlPlane, path_of
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.lab.waiting import wait_for
+from tests.lab.control_plane import API_PORT, ControlPlane, path_of
 
 ROOT = Path(__file__).parents[3]
 PATIENCE = 60

@@ -9,8 +9,8 @@ from http.client import HTTPConnection, HTTPException
 
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import path_of
 from edgeproxy.lab.waiting import wait_for
+from tests.lab.control_plane import path_of
 from tests.lab.kubeedge.cloud import SYNCS
 from tests.lab.sources.examples import slice_on
 

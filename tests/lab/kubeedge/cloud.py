@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import ControlPlane
 from edgeproxy.lab.waiting import wait_for
+from tests.lab.control_plane import ControlPlane
 
 DAEMONSET = Path(__file__).parents[3] / "daemonset"
 SYNCS = "/apis/reliablesyncs.kubeedge.io/v1alpha1"

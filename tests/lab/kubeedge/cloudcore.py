@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from http.client import HTTPException
 
 from edgeproxy.cluster import names
-from edgeproxy.lab.control_plane import ApiError
+from tests.lab.control_plane import ApiError
 from tests.lab.kubeedge.cloud import CLOUDCORE, SYNCS
 
 PATHS = {plural: f"/api/v1/{plural}" for plural in ("namespaces", "nodes", "services", "endpoints")}

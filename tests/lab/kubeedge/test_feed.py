@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import path_of
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.sources.platforms import edge
 from edgeproxy.sources.platforms.kubeedge import cloud, mirror, nodes, source
+from tests.lab.control_plane import path_of
 from tests.lab.kubeedge.asking import (
     FAR,
     HERE,

@@ -4,8 +4,8 @@ import pytest
 
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import path_of
 from edgeproxy.lab.waiting import wait_for
+from tests.lab.control_plane import path_of
 from tests.lab.kubeedge.asking import (
     FAR,
     HERE,

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 import uvloop
 
 from edgeproxy.cluster.records import KINDS
-from edgeproxy.lab.control_plane import API_URL
 from edgeproxy.lab.waiting import wait_for
 from edgeproxy.runtime.config import Config, SourceConfig
 from edgeproxy.runtime.context import State
 from edgeproxy.sources.feed import Feed
+from tests.lab.control_plane import API_URL
 
 
 def source_of(api, *servers, **more):

@@ -10,13 +10,13 @@ import pytest
 import uvloop
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import API_PORT, API_URL
 from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.runtime.config import Config, SourceConfig
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.api import access, kubeconfig
 from edgeproxy.sources.feed import read_once
+from tests.lab.control_plane import API_PORT, API_URL
 from tests.lab.sources.examples import OLD, small_cluster
 from tests.lab.sources.relay import Relay
 from tests.lab.sources.running import source_of

@@ -11,9 +11,9 @@ import pytest
 from msgspec import structs
 
 from edgeproxy.lab import objects
-from edgeproxy.lab.control_plane import API_URL, ControlPlane
 from edgeproxy.sources import limits
 from edgeproxy.sources.api import listing, reflector
+from tests.lab.control_plane import API_URL, ControlPlane
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, small_cluster, wait_changed, web
 from tests.lab.sources.relay import Relay, Request
 from tests.lab.sources.running import source_of
