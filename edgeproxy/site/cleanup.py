@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from edgeproxy.site import memory
-from edgeproxy.site.gateway import keepalived
-from edgeproxy.site.kernel import addresses, tunnel
+from edgeproxy.site.gateway import addresses, keepalived
+from edgeproxy.site.tunnel import tunnel
 
 
 def remove_all(state_dir: Path) -> list[str]:

@@ -13,17 +13,17 @@ from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.findings import MemberState, Origin, Publisher
 from edgeproxy.site import memory
-from edgeproxy.site.endpoints import GRACE_SECONDS, MAX_PORTS
 from edgeproxy.site.gateway.service import Gateways
-from edgeproxy.site.health import Health
 from edgeproxy.site.members import Roster, roster_of
 from edgeproxy.site.memory import Memory
-from edgeproxy.site.messages import Kind, Message
-from edgeproxy.site.paths import Paths
-from edgeproxy.site.peers import Peer
+from edgeproxy.site.peers.liveness import Peer
+from edgeproxy.site.peers.messages import Kind, Message
+from edgeproxy.site.peers.search import Search
 from edgeproxy.site.probes import TICK_SECONDS
-from edgeproxy.site.search import Search
+from edgeproxy.site.probing.endpoints import GRACE_SECONDS, MAX_PORTS
+from edgeproxy.site.probing.prober import Prober
 from edgeproxy.site.status import PeerStatus, SiteStatus
+from edgeproxy.site.tunnel.paths import Paths
 
 _FOLLOW_BATCH = 25  # Services between turns of the loop.
 _SAVE_PAUSE_SECONDS = 2  # These disks are SD cards.
@@ -48,7 +48,7 @@ class Site:
         self._troubles: dict[str, tuple[str, str]] = {}
         self._wakeup, self._unsaved = Wakeup(), Wakeup()
         self._paths = Paths(context, publisher, host, progress)
-        self._health = Health(context, publisher, self._paths)
+        self._health = Prober(context, publisher, self._paths)
         self._search = Search(context, self._heard)
         self._gateways = Gateways(context, publisher, host, progress, self._unsaved)
         context.store.observers.append(self._object_changed)

@@ -23,11 +23,12 @@ from edgeproxy.hub.plan.order import parse_order
 from edgeproxy.hub.plan.pools import parse_pool
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import ScopeError, format_tiers, parse_tiers
-from edgeproxy.site import messages, packets
 from edgeproxy.site.gateway import link_reports
 from edgeproxy.site.gateway.claims import entries_for
 from edgeproxy.site.gateway.lan import read_answer
-from edgeproxy.site.members import Member
+from edgeproxy.site.members import Identity, Member
+from edgeproxy.site.peers import messages
+from edgeproxy.site.probing import packets
 from edgeproxy.sources import decode
 from edgeproxy.sources.api.errors import BadReplyError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
@@ -259,7 +260,7 @@ def manifest(data):
                 check_records(entry.item.records)
 
 
-MEMBERS = {number: Member(f"n{number}", f"192.168.1.{number}", number) for number in (1, 2, 3)}
+MEMBERS = {number: Member(Identity(f"n{number}", number), f"192.168.1.{number}") for number in (1, 2, 3)}
 
 
 @target(

@@ -13,7 +13,7 @@ from pathlib import Path
 from edgeproxy.host.facts import Link
 from edgeproxy.site import filters
 from edgeproxy.site.gateway import lan
-from edgeproxy.site.packets import packed, unpacked
+from edgeproxy.site.ip import packed, unpacked
 
 _IPV6_JOIN_ANYCAST = 27
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.site.ip import packed, unpacked
 from edgeproxy.site.members import Member
-from edgeproxy.site.packets import packed, unpacked
 
 # A holder is given up after three of these and a skew of less than one more: in under 2 s.
 ADVERT_SECONDS = 0.5
@@ -40,7 +40,7 @@ def priority(member: Member, services: Sequence[ScopedService], address: str) ->
     Serving them all counts for more than the label. Equals do not take the address from one another.
     """
     serves = [_serves(member, scoped, address) for scoped in services]
-    return 100 + 100 * all(serves) + 50 * member.fronts if serves[0] else 0
+    return 100 + 100 * all(serves) + 50 * member.preferred_gateway if serves[0] else 0
 
 
 def while_silent(rank: int) -> int:

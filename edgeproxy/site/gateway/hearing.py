@@ -14,7 +14,7 @@ from edgeproxy.host import netlink
 from edgeproxy.host.netlink import LINK, NEIGHBOUR, Netlink
 from edgeproxy.runtime.tasks import in_thread
 from edgeproxy.site.gateway.lan import Lan
-from edgeproxy.site.packets import unpacked
+from edgeproxy.site.ip import unpacked
 
 ROUND_SECONDS = 1
 # Rounds with nothing received. Where two members hear nobody but each other, a cut silences both. The holder

@@ -9,11 +9,10 @@ from contextlib import suppress
 from edgeproxy.host.facts import Link
 from edgeproxy.host.links import FOR_EVER
 from edgeproxy.runtime.context import Context
-from edgeproxy.site.gateway import anycast
+from edgeproxy.site.gateway import addresses, anycast
 from edgeproxy.site.gateway.anycast import Anycast
 from edgeproxy.site.gateway.election import SAFE_WORD, Election
 from edgeproxy.site.gateway.keepalived import Keepalived
-from edgeproxy.site.kernel import addresses
 
 LEASE_SECONDS = 15
 RENEW_SECONDS = 5

@@ -8,7 +8,7 @@ from contextlib import suppress
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.host.facts import Link
 from edgeproxy.site import filters
-from edgeproxy.site.packets import packed, unpacked
+from edgeproxy.site.ip import packed, unpacked
 
 _ARP, _REQUEST, _REPLY = 0x0806, 1, 2
 _ARP_LAYOUT = struct.Struct("!HHBBH6s4s6s4s")  # RFC 826, for Ethernet and IPv4.

@@ -15,8 +15,8 @@ from msgspec import Struct
 from edgeproxy.cluster.records import family_of
 from edgeproxy.site import filters
 from edgeproxy.site.gateway.placement import Reach
+from edgeproxy.site.ip import socket_family
 from edgeproxy.site.members import Member
-from edgeproxy.site.packets import socket_family
 
 _VRRP, _IP_PKTINFO = 112, 8
 _MARKER = 0x3F00  # Version 3, type 15, and the router id 0, which no router has.

@@ -14,7 +14,7 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
-from edgeproxy.site.kernel.layout import RELAY_LINK
+from edgeproxy.site.tunnel.layout import RELAY_LINK
 from tests.lab.site.group import (
     Group,
     cut,

@@ -2,10 +2,10 @@
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
-from edgeproxy.site import messages
 from edgeproxy.site.members import roster_of
-from edgeproxy.site.messages import Kind
-from edgeproxy.site.peers import Peers
+from edgeproxy.site.peers import messages
+from edgeproxy.site.peers.liveness import Peers
+from edgeproxy.site.peers.messages import Kind
 from edgeproxy.site.probes import TICK_SECONDS, Outcome
 
 
@@ -76,7 +76,7 @@ class Simulation:
         for sender, receiver in ((first, middle), (middle, last)):
             if receiver.name not in self.peers or not self._linked(sender.name, receiver.name):
                 return
-            by_number = {each.number: each for each in message.route}
+            by_number = {each.identity.number: each for each in message.route}
             assert messages.decode(message.encode(), sender.address, receiver, by_number) == message
         if message.kind is Kind.ASK:
             self._deliver(message._replace(kind=Kind.OFFER))

@@ -10,8 +10,8 @@ from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.site import service as site_module
-from edgeproxy.site.endpoints import MAX_PORTS
 from edgeproxy.site.probes import Outcome
+from edgeproxy.site.probing.endpoints import MAX_PORTS
 from edgeproxy.site.service import Site
 from tests.quick.site.simulation import node
 

@@ -6,7 +6,7 @@ from edgeproxy.scope.choice import Pool, ScopedService
 from edgeproxy.scope.policy import Scope
 from edgeproxy.site.gateway.claims import MAX_ADDRESSES, claims_of, router_ids
 from edgeproxy.site.gateway.election import priority
-from edgeproxy.site.members import Member
+from edgeproxy.site.members import Identity, Member
 
 CIDRS = ("192.0.2.0/24", "2001:db8::/64", "224.0.0.0/4")
 
@@ -85,7 +85,7 @@ def local(*nodes, dead=()):
     ],
 )
 def test_who_may_hold_an_address(services, order):
-    members = [Member("plain", "", 1), Member("labelled", "", 2, fronts=True)]
+    members = [Member(Identity("plain", 1), ""), Member(Identity("labelled", 2), "", preferred_gateway=True)]
     ranks = {member.name: priority(member, services, "192.0.2.9") for member in members}
     assert sorted((name for name in ranks if ranks[name]), key=ranks.get, reverse=True) == order
     assert max(ranks.values()) < 255  # That is the address's owner, to VRRP.

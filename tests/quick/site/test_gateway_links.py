@@ -11,7 +11,7 @@ from edgeproxy.site.gateway.eligibility import NO_NODE_ADDRESS, Candidacy, Stand
 from edgeproxy.site.gateway.hearing import Hearing
 from edgeproxy.site.gateway.link_reports import MAX_MACS, Report
 from edgeproxy.site.gateway.placement import NO_LINK, Placement, Reach, place, reserved_addresses
-from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.members import Identity, Member, Roster
 
 
 def link(name, *prefixes, **more):
@@ -92,8 +92,8 @@ def test_any_packet_is_a_report_or_is_passed_over(tail):
     assert (read is not None) == (len(tail) == 8)
 
 
-A, B = Member("a", "192.168.1.11", 1), Member("b", "192.168.1.12", 2)
-FAR = Member("b", "192.168.9.12", 2)
+A, B = Member(Identity("a", 1), "192.168.1.11"), Member(Identity("b", 2), "192.168.1.12")
+FAR = Member(Identity("b", 2), "192.168.9.12")
 SERVICES = [SimpleNamespace(service=SimpleNamespace(cluster_ips=("10.96.0.9",), external_local=False))]
 GUESSED, KNOWN = Placement(OWN), Placement(SECOND, known=True)
 UNHEARD = "this node cannot hear b, which may hold it"

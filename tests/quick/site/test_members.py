@@ -4,7 +4,8 @@ from msgspec import structs
 
 from edgeproxy.cluster.names import GROUP_LABELS
 from edgeproxy.dataplane.model import MAX_HOP_ID
-from edgeproxy.site.members import Member, assign_hops, roster_of
+from edgeproxy.site.members import Identity, Member, roster_of
+from edgeproxy.site.tunnel.hop_ids import assign_hops
 from tests.quick.site.simulation import node
 
 
@@ -26,33 +27,35 @@ def test_names_whose_hashes_collide_get_numbers_that_both_agree_on():
     for index in itertools.count():
         alone = node(f"n{index}", index % 1000)
         if (
-            twin := seen.setdefault(roster_of(alone, [alone], GROUP_LABELS, False).own.number, alone)
+            twin := seen.setdefault(roster_of(alone, [alone], GROUP_LABELS, False).own.identity.number, alone)
         ) is not alone:
             break
     one, other = (
         roster_of(alone, [alone, twin], GROUP_LABELS, False),
         roster_of(twin, [twin, alone], GROUP_LABELS, False),
     )
-    assert one.own.number != other.own.number
+    assert one.own.identity.number != other.own.identity.number
     assert (one.own, one.peers[twin.name]) == (other.peers[alone.name], other.own)
 
 
 def test_a_node_keeps_its_hop_whoever_comes_and_goes():
-    members = {name: Member(name, "10.0.0.1", 5) for name in "abc"}
+    members = {name: Member(Identity(name, 5), "10.0.0.1") for name in "abc"}
     first = assign_hops({name: members[name] for name in "bc"}, {})
     second = assign_hops({name: members[name] for name in "ac"}, first)
     assert second["c"] == first["c"] != second["a"]
 
 
 def test_hops_run_out_without_repeating():
-    hops = assign_hops({f"n{i}": Member(f"n{i}", "10.0.0.1", i) for i in range(MAX_HOP_ID + 5)}, {})
+    hops = assign_hops({f"n{i}": Member(Identity(f"n{i}", i), "10.0.0.1") for i in range(MAX_HOP_ID + 5)}, {})
     assert sorted(hops.values()) == list(range(1, MAX_HOP_ID + 1))
 
 
 def test_hops_keep_clear_of_other_programs_marks_for_as_long_as_they_can():
     def ids(count):
         return set(
-            assign_hops({f"n{i}": Member(f"n{i}", "10.0.0.1", i * 7919) for i in range(count)}, {}).values()
+            assign_hops(
+                {f"n{i}": Member(Identity(f"n{i}", i * 7919), "10.0.0.1") for i in range(count)}, {}
+            ).values()
         )
 
     assert ids(255) == set(range(1, 256))
@@ -60,6 +63,6 @@ def test_hops_keep_clear_of_other_programs_marks_for_as_long_as_they_can():
 
 
 def test_a_narrower_mask_renumbers_only_the_hops_that_it_cannot_hold():
-    members = {name: Member(name, "10.0.0.1", 5) for name in "ab"}
+    members = {name: Member(Identity(name, 5), "10.0.0.1") for name in "ab"}
     hops = assign_hops(members, {"a": 7, "b": 4000}, most=15)
     assert hops["a"] == 7 != hops["b"] <= 15

@@ -4,15 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeproxy.site import memory, messages, packets
+from edgeproxy.site import ip, memory
 from edgeproxy.site.gateway.lan import read_answer
-from edgeproxy.site.members import Member
+from edgeproxy.site.members import Identity, Member
 from edgeproxy.site.memory import DeadPort, Memory
-from edgeproxy.site.messages import Kind, Message
+from edgeproxy.site.peers import messages
+from edgeproxy.site.peers.messages import Kind, Message
 from edgeproxy.site.probes import Outcome
+from edgeproxy.site.probing import packets
 
-A, B, C, STRANGER = (Member(name, f"10.0.0.{number}", number) for number, name in enumerate("abcd", 1))
-GROUP = {member.number: member for member in (A, B, C)}
+A, B, C, STRANGER = (
+    Member(Identity(name, number), f"10.0.0.{number}") for number, name in enumerate("abcd", 1)
+)
+GROUP = {member.identity.number: member for member in (A, B, C)}
 ASK = Message(Kind.ASK, A, C, B)
 
 
@@ -49,7 +53,7 @@ def test_a_message_is_taken_only_from_the_member_before(datagram, sender, receiv
     ],
 )
 def test_only_a_failed_neighbour_lookup_for_our_probe_is_a_refusal(code, sender, tag, refused):
-    header = b"\x45" + bytes(15) + packets.packed("10.0.0.2")
+    header = b"\x45" + bytes(15) + ip.packed("10.0.0.2")
     error = header + bytes((3, code)) + bytes(6) + header + packets.echo(4, tag, 42)
     assert packets.read_icmp(4, error, sender, 7) == (
         (Outcome.NO_NEIGHBOUR, 42, "10.0.0.2") if refused else None

@@ -6,7 +6,7 @@ import pytest
 
 from edgeproxy.cluster.names import GROUP_LABELS
 from edgeproxy.site.members import roster_of
-from edgeproxy.site.peers import Peers
+from edgeproxy.site.peers.liveness import Peers
 from edgeproxy.site.probes import Outcome
 from tests.quick.site.simulation import node
 

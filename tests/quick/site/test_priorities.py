@@ -1,8 +1,8 @@
 import pytest
 
 from edgeproxy.host import netlink
-from edgeproxy.site.kernel import entries
-from edgeproxy.site.kernel.priorities import LOCAL_TABLE, ForeignRule, Place, place
+from edgeproxy.site.tunnel import entries
+from edgeproxy.site.tunnel.priorities import LOCAL_TABLE, ForeignRule, Place, place
 
 CILIUM = ForeignRule(9, 2004, 0x200, 0xF00)
 STOCK = [ForeignRule(0, LOCAL_TABLE), ForeignRule(32766, 254)]

@@ -13,11 +13,11 @@ from edgeproxy.host.links import delete_link
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, ROUTE, RULE, Netlink
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread
-from edgeproxy.site.kernel import entries, priorities, vxlan
-from edgeproxy.site.kernel.entries import Entry
-from edgeproxy.site.kernel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
-from edgeproxy.site.kernel.priorities import Place
-from edgeproxy.site.packets import socket_family
+from edgeproxy.site.ip import socket_family
+from edgeproxy.site.tunnel import entries, priorities, vxlan
+from edgeproxy.site.tunnel.entries import Entry
+from edgeproxy.site.tunnel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
+from edgeproxy.site.tunnel.priorities import Place
 
 # RTNLGRP_...: links, neighbours, traffic control, then addresses, routes and rules, and IPv4's settings.
 _EVENT_GROUPS = sum(1 << group - 1 for group in (1, 3, 4, 5, 7, 8, 9, 11, 19, 24))
@@ -135,17 +135,19 @@ def apply(layout: Layout | None) -> Outcome:
         spared: set[Entry] = set()
         rules = kernel.dump(RULE, bytes(12))
         if layout:
-            hop = vxlan.keep(kernel, HOP_LINK, DIRECT_VNI, layout.own.mac, layout)
+            hop = vxlan.keep(kernel, HOP_LINK, DIRECT_VNI, layout.own.identity.mac, layout)
             vxlan.relax_rp_filter(kernel, HOP_LINK)
             if layout.can_relay:
                 # A MAC of its own, since a link drops the frames that bear its address as their source.
-                relay = vxlan.keep(kernel, RELAY_LINK, RELAY_VNI, b"\x06" + layout.own.mac[1:], layout)
+                relay = vxlan.keep(
+                    kernel, RELAY_LINK, RELAY_VNI, b"\x06" + layout.own.identity.mac[1:], layout
+                )
             families: list[Family] = [4, 6] if vxlan.has_ipv6(HOP_LINK) else [4]
             places = {family: _place(layout, family, rules) for family in families}
             firsts = {family: each.first for family, each in places.items()}
             goal = dict.fromkeys(wanted(layout, hop, relay, firsts, any(map(entries.names_owner, rules))))
             # An earlier release's flows depend on these, until `masqueraded` has dealt with them.
-            spared = {entries.address(hop, layout.own.tunnel_address(family)) for family in families}
+            spared = {entries.address(hop, layout.own.identity.tunnel_address(family)) for family in families}
         _reconcile(kernel, goal, _read(kernel, rules, {hop, relay} - {0}) - spared)
         if relay:
             vxlan.reflect(kernel, relay)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from edgeproxy.host import netlink
 from edgeproxy.host.links import GATEWAY_METRIC, IFA_RT_PRIORITY, read_addresses
 from edgeproxy.host.netlink import ADDRESS, Netlink
-from edgeproxy.site.kernel import entries
+from edgeproxy.site.tunnel import entries
 
 _IFA_FLAGS, _SECONDARY, _NO_DAD, _NO_PREFIX_ROUTE = 8, 0x01, 0x02, 0x200
 

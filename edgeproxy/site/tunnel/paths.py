@@ -11,10 +11,11 @@ from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.scope.findings import HopRules, Hops, Origin, Publisher
-from edgeproxy.site.kernel import masqueraded, vxlan
-from edgeproxy.site.kernel.layout import Layout
-from edgeproxy.site.kernel.tunnel import Tunnel
-from edgeproxy.site.members import Member, Roster, assign_hops
+from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.tunnel import masqueraded, vxlan
+from edgeproxy.site.tunnel.hop_ids import assign_hops
+from edgeproxy.site.tunnel.layout import Layout
+from edgeproxy.site.tunnel.tunnel import Tunnel
 
 _OVERHEAD = {4: 50, 6: 70}  # The outer IP, UDP and VXLAN headers, and the inner Ethernet header.
 _ETHERNET_MTU = 1500
@@ -68,7 +69,7 @@ class Paths:
             if self._progress.programmed.is_set() and (layout := self.tunnel.applied):
                 try:
                     for family in FAMILIES:
-                        await masqueraded.retire(link, layout.own.tunnel_address(family))
+                        await masqueraded.retire(link, layout.own.identity.tunnel_address(family))
                     break
                 except OSError as error:
                     self._context.problems.report(
@@ -80,7 +81,7 @@ class Paths:
 
     def _rules(self, own: Member, others: Iterable[Member]) -> HopRules:
         return HopRules(
-            own=(own.tunnel_address(4), own.tunnel_address(6)),
+            own=(own.identity.tunnel_address(4), own.identity.tunnel_address(6)),
             peers=tuple(sorted({member.address for member in others})),
             ids=tuple(sorted(self.ids.values())),
         )

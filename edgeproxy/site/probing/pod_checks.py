@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 
 from edgeproxy.cluster.store import StoreReader
-from edgeproxy.site.endpoints import Endpoints
-from edgeproxy.site.peers import Peer
+from edgeproxy.site.peers.liveness import Peer
 from edgeproxy.site.probes import Outcome, Probe
+from edgeproxy.site.probing.endpoints import Endpoints
 
 _AT_ONCE = 2  # Ports, and as many echoes, for one member in one tick.
 _MAX_ADDRESSES = 16  # Of one member's endpoints, to choose from.

@@ -5,13 +5,14 @@ sequence number, or as a SYN's sequence number. A probe always sends the same pa
 connection-tracking entry, and a server takes a repeat for a retransmission.
 """
 
-import socket
 import struct
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family
+from edgeproxy.site.ip import packed, unpacked
 from edgeproxy.site.probes import Outcome
 
+_TCP = 6  # Its IP protocol number.
 SYN, RST, ACK = 0x02, 0x04, 0x10
 ECHO = {4: 8, 6: 128}
 ECHO_REPLY = {4: 0, 6: 129}
@@ -26,18 +27,6 @@ class Answer(NamedTuple):
     address: str  # Of what was probed.
 
 
-def socket_family(family: Family) -> socket.AddressFamily:
-    return socket.AF_INET6 if family == 6 else socket.AF_INET
-
-
-def packed(address: str) -> bytes:
-    return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
-
-
-def unpacked(address: bytes) -> str:
-    return socket.inet_ntop(socket.AF_INET6 if len(address) == 16 else socket.AF_INET, address)
-
-
 def echo(family: Family, tag: int, number: int) -> bytes:
     """For IPv6 the kernel writes its own checksum over this one."""
     start, end = bytes((ECHO[family], 0)), struct.pack("!HH", tag, number)
@@ -49,7 +38,7 @@ def segment(source: tuple[str, int], target: tuple[str, int], tag: int, number: 
     sequence = (tag << 16 | number) + (flag == RST)
     start = struct.pack("!HHIIBBH", source[1], target[1], sequence, 0, 5 << 4, flag, 1024)
     # The two families' pseudo-headers differ in layout, but add up alike.
-    pseudo_header = packed(source[0]) + packed(target[0]) + struct.pack("!HH", socket.IPPROTO_TCP, 20)
+    pseudo_header = packed(source[0]) + packed(target[0]) + struct.pack("!HH", _TCP, 20)
     return start + _checksum(pseudo_header + start) + bytes(2)
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.memory import KnownPeer
-from edgeproxy.site.messages import Kind, Message
+from edgeproxy.site.peers.messages import Kind, Message
 from edgeproxy.site.probes import ENDPOINTS, NODES, Probe, Schedule
 
 # These are in ticks.
@@ -149,7 +149,7 @@ class Peers:
         if not due:
             return []
         reached = [peer.member for peer in self.by_name.values() if peer.direct.answering]
-        preferred = [member for member in reached if member.relays]
+        preferred = [member for member in reached if member.preferred_relay]
         messages = []
         for peer in sorted(due, key=lambda each: (each.dead, each.asked_at))[:MAX_SEARCHES]:
             peer.asked_at, peer.turn = now, peer.turn + 1
@@ -158,7 +158,7 @@ class Peers:
             if relay is None or not peer.answering:
                 offering = [member for member in reached if member.name in peer.offers]
                 asked = [*offering[:1], *asked, *_some(reached, peer.turn), *reached[:WITNESSES]]
-            elif relay.relays:
+            elif relay.preferred_relay:
                 asked = []
             witnesses = (each for each in dict.fromkeys(asked) if each not in (peer.member, relay))
             messages += [Message(Kind.ASK, own, each, peer.member) for each in islice(witnesses, WITNESSES)]
@@ -184,8 +184,12 @@ class Peers:
         usable = [self.by_name[name].member for name in peer.offers.keys() & self.by_name.keys() - shunned]
         peer.offered_for = peer.offered_for + 1 if usable and not peer.direct.answering else 0
         if peer.offered_for > (PATIENCE if peer.dead else 0):
-            best = min(usable, key=lambda each: (peer.failed.get(each.name, 0), not each.relays, each.name))
-            if relay is None or (best.relays > relay.member.relays and best.name not in peer.failed):
+            best = min(
+                usable, key=lambda each: (peer.failed.get(each.name, 0), not each.preferred_relay, each.name)
+            )
+            if relay is None or (
+                best.preferred_relay > relay.member.preferred_relay and best.name not in peer.failed
+            ):
                 self._set_relay(peer, best.name)
 
     def _set_relay(self, peer: Peer, relay: str) -> None:
@@ -193,7 +197,7 @@ class Peers:
             self._retire(peer.detour)
         peer.relay, peer.detour = relay, None
         if relay:
-            peer.detour = Probe(peer.member.name, peer.member.tunnel_address(4), eager=True)
+            peer.detour = Probe(peer.member.name, peer.member.identity.tunnel_address(4), eager=True)
             self.schedule.add(peer.detour)
 
     def _retire(self, probe: Probe) -> None:

@@ -10,8 +10,8 @@ from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.model import HOP_PORT
 from edgeproxy.host.links import delete_link
 from edgeproxy.host.netlink import CREATE, FILTER, LINK, QDISC, Netlink, pack, text, u32, unpack
-from edgeproxy.site.kernel.layout import Layout
-from edgeproxy.site.packets import packed
+from edgeproxy.site.ip import packed
+from edgeproxy.site.tunnel.layout import Layout
 
 # linux/if_link.h
 _LINK_HEADER = struct.Struct("xxxxIII")  # Index, flags, the flags to change.

@@ -12,8 +12,9 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, family_of
-from edgeproxy.site import filters, packets
+from edgeproxy.site import filters, ip
 from edgeproxy.site.probes import Outcome, Probe
+from edgeproxy.site.probing import packets
 
 _IP_PKTINFO, _IPV6_FREEBIND = 8, 78
 _BUFFER_BYTES = 1 << 20  # Probes to dead hosts stay charged to their socket while ARP tries, for 3 s.
@@ -23,8 +24,8 @@ _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFIL
 def source_option(address: str) -> list[tuple[int, int, bytes]]:
     """What makes `sendmsg` send from this local address."""
     if family_of(address) == 6:
-        return [(socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, packets.packed(address) + bytes(4))]
-    return [(socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("i4s4x", 0, packets.packed(address)))]
+        return [(socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, ip.packed(address) + bytes(4))]
+    return [(socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("i4s4x", 0, ip.packed(address)))]
 
 
 class Wire:
@@ -133,7 +134,7 @@ class Wire:
         with a reset of its own, which takes no hop and would go to the wrong pod.
         """
         if (family, mark) not in self._guards:
-            guard = socket.socket(packets.socket_family(family), socket.SOCK_STREAM)
+            guard = socket.socket(ip.socket_family(family), socket.SOCK_STREAM)
             filters.accept_nothing(guard)
             guard.listen(0)
             self._guards[family, mark] = guard, guard.getsockname()[1]
@@ -148,9 +149,7 @@ class Wire:
                 "echo": (icmp, {0: packets.ECHO_REPLY[family] << 8, 4: self._tag}),
                 "errors": (icmp, {0: int.from_bytes(packets.NO_NEIGHBOUR[family])}),
             }[kind]
-            sock = socket.socket(
-                packets.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol
-            )
+            sock = socket.socket(ip.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
             filters.accept_only(sock, words, after_ipv4_header=family == 4)
             if family == 6:  # No link has the tunnel address.
                 with suppress(OSError):  # Before Linux 4.15, probes outside the tunnel still work.
@@ -163,6 +162,6 @@ class Wire:
 
 
 def _source_towards(address: str) -> str:
-    with socket.socket(packets.socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
+    with socket.socket(ip.socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
         sock.connect((address, 9))  # This only looks up the route.
         return str(sock.getsockname()[0])

@@ -15,10 +15,10 @@ from msgspec import Struct
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
-from edgeproxy.site.kernel import entries
-from edgeproxy.site.kernel.entries import FIRST_TABLE, Entry
-from edgeproxy.site.kernel.priorities import COUNT
 from edgeproxy.site.members import Member
+from edgeproxy.site.tunnel import entries
+from edgeproxy.site.tunnel.entries import FIRST_TABLE, Entry
+from edgeproxy.site.tunnel.priorities import COUNT
 
 RELAY_LINK = "edgeproxy-relay"
 DIRECT_VNI, RELAY_VNI = 1, 2
@@ -61,11 +61,11 @@ def wanted(
     """
     for name, member in layout.members.items():
         if relay := layout.peers.get(layout.relays.get(name, "")):
-            yield entries.forwarding(hop_link, member.mac, relay.address, RELAY_VNI)
+            yield entries.forwarding(hop_link, member.identity.mac, relay.address, RELAY_VNI)
         else:
-            yield entries.forwarding(hop_link, member.mac, member.address)
+            yield entries.forwarding(hop_link, member.identity.mac, member.address)
         if relay_link and name in layout.peers:
-            yield entries.forwarding(relay_link, member.mac, member.address, DIRECT_VNI)
+            yield entries.forwarding(relay_link, member.identity.mac, member.address, DIRECT_VNI)
     yield entries.address(hop_link, _PLACEHOLDER)
     for family, first in priorities.items():
         yield from _routing(layout, hop_link, family, first, by_port)
@@ -75,7 +75,7 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
     # The kernel tries rules one by one, so most packets jump to the last, and the group's come before others.
     jumps, group, others, last = range(first, first + COUNT)
     marks = layout.marks
-    yield entries.local_route(link, layout.own.tunnel_address(family))
+    yield entries.local_route(link, layout.own.identity.tunnel_address(family))
     yield entries.rule_for_range(last, TUNNEL_RANGES[family], FIRST_TABLE)
     yield entries.jump_unless_marked(family, jumps, last, marks.hop_flag)
     # Neither a reply nor the tunnel's own packet may enter the tunnel, though either may bear a hop's mark.
@@ -86,8 +86,8 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
     source = next((each for each in layout.node_addresses if family_of(each) == family), "")
     for name, member in layout.members.items():
-        address = member.tunnel_address(family)
-        yield entries.neighbour(link, address, member.mac)
+        address = member.identity.tunnel_address(family)
+        yield entries.neighbour(link, address, member.identity.mac)
         yield entries.host_route(FIRST_TABLE, link, address, source)
         if hop := layout.hops.get(name):
             table, priority = FIRST_TABLE + hop, group if name in layout.peers else others

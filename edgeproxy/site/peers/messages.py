@@ -37,7 +37,13 @@ class Message(NamedTuple):
         return forward[::-1] if self.kind is Kind.OFFER else forward
 
     def encode(self) -> bytes:
-        return _LAYOUT.pack(_MAGIC, self.kind, self.origin.number, self.relay.number, self.target.number)
+        return _LAYOUT.pack(
+            _MAGIC,
+            self.kind,
+            self.origin.identity.number,
+            self.relay.identity.number,
+            self.target.identity.number,
+        )
 
 
 def decode(datagram: bytes, sender: str, own: Member, by_number: Mapping[int, Member]) -> Message | None:

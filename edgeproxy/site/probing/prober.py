@@ -5,17 +5,17 @@ import random
 from edgeproxy.cluster.records import family_of
 from edgeproxy.runtime.context import Context
 from edgeproxy.scope.findings import Publisher
-from edgeproxy.site.endpoints import Endpoints
 from edgeproxy.site.members import Roster
 from edgeproxy.site.memory import Memory
-from edgeproxy.site.paths import Paths
-from edgeproxy.site.peers import Peers
-from edgeproxy.site.pod_checks import PodChecks
+from edgeproxy.site.peers.liveness import Peers
 from edgeproxy.site.probes import Outcome, Probe
-from edgeproxy.site.wire import Wire
+from edgeproxy.site.probing.endpoints import Endpoints
+from edgeproxy.site.probing.pod_checks import PodChecks
+from edgeproxy.site.probing.wire import Wire
+from edgeproxy.site.tunnel.paths import Paths
 
 
-class Health:
+class Prober:
     def __init__(self, context: Context, publisher: Publisher, paths: Paths) -> None:
         self.now = 0  # The tick.
         self._context, self._paths = context, paths
@@ -78,14 +78,16 @@ class Health:
 
     def _send_echo(self, probe: Probe) -> None:
         peer, built = self.peers.by_name.get(probe.node), self._paths.tunnel.applied
-        self._wire.send(probe, built.own.tunnel_address(4) if built and peer and probe is peer.detour else "")
+        self._wire.send(
+            probe, built.own.identity.tunnel_address(4) if built and peer and probe is peer.detour else ""
+        )
 
     def _send_to_endpoint(self, probe: Probe) -> None:
         hop, built = self._paths.hops.get(probe.node, 0), self._paths.tunnel.applied
         remote = probe.node not in ("", self._context.config.node_name)
         if hop and built and probe.node in built.hops:
             self._wire.send(
-                probe, built.own.tunnel_address(family_of(probe.address)), built.marks.of_hop(hop)
+                probe, built.own.identity.tunnel_address(family_of(probe.address)), built.marks.of_hop(hop)
             )
         elif not hop and not (remote and self._paths.unrouted):
             self._wire.send(probe)

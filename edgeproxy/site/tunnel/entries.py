@@ -8,8 +8,8 @@ from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.model import MAX_HOP_ID
 from edgeproxy.host import netlink
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, ROUTE, RULE, u32
-from edgeproxy.site.kernel.priorities import COUNT, LOCAL_TABLE, USUAL, ForeignRule
-from edgeproxy.site.packets import packed, socket_family
+from edgeproxy.site.ip import packed, socket_family
+from edgeproxy.site.tunnel.priorities import COUNT, LOCAL_TABLE, USUAL, ForeignRule
 
 OWNER = 93  # The `protocol` of our routes and rules. It is unassigned in linux/rtnetlink.h.
 FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.

@@ -7,9 +7,11 @@ from contextlib import suppress
 from itertools import islice
 
 from edgeproxy.runtime.context import Context
-from edgeproxy.site import filters, messages, wire
+from edgeproxy.site import filters
 from edgeproxy.site.members import Member, Roster
-from edgeproxy.site.messages import SEARCH_PORT, Kind, Message
+from edgeproxy.site.peers import messages
+from edgeproxy.site.peers.messages import SEARCH_PORT, Kind, Message
+from edgeproxy.site.probing import wire
 
 _MAX_AT_ONCE = 64  # Datagrams between turns of the loop.
 
@@ -30,7 +32,9 @@ class Search:
             for address in ("0.0.0.0", "::"):
                 self._context.sockets.release(socket.SOCK_DGRAM, address, SEARCH_PORT)
         self._own = own
-        self._by_number = {member.number: member for member in (own, *roster.peers.values()) if member}
+        self._by_number = {
+            member.identity.number: member for member in (own, *roster.peers.values()) if member
+        }
         self.listen()
 
     def listen(self) -> None:

@@ -15,8 +15,8 @@ from edgeproxy.host import netlink
 from edgeproxy.host.links import read_addresses
 from edgeproxy.host.netlink import ACK, ADDRESS, CREATE, DUMP, Netlink, pack, unpack
 from edgeproxy.runtime.tasks import in_thread
-from edgeproxy.site.kernel import entries
-from edgeproxy.site.packets import packed, socket_family
+from edgeproxy.site.ip import packed, socket_family
+from edgeproxy.site.tunnel import entries
 
 _LOOK_SECONDS = 1.5  # A flow's timeout is given in whole seconds.
 _RELEASED_HOP_FLAG = (0x1000).to_bytes(4)

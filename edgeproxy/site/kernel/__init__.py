@@ -1,1 +1,0 @@
-"""The links, addresses, routes and rules that the site keeps in the kernel."""

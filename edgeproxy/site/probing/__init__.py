@@ -1,0 +1,1 @@
+"""Sends the probes, and keeps track of which endpoints answer them."""

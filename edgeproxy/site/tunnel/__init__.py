@@ -1,0 +1,1 @@
+"""The tunnel that carries Service traffic between nodes where the pod network cannot."""
