@@ -1,13 +1,14 @@
 """Makes the reports from a view: the agent's own, or one worked out on a laptop."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import get_args
 
 from msgspec import Struct
 
-from edgeproxy.admin import verdicts
+from edgeproxy.admin import findings, verdicts
 from edgeproxy.admin.doctor.evidence import AddressCensus, ClusterEvidence
 from edgeproxy.admin.reports import EndpointVerdict, Explanation, ServiceList, ServiceSummary, State
 from edgeproxy.cluster.records import Key
@@ -63,6 +64,7 @@ class Reporter:
             endpoints=sorted(judged, key=lambda each: (not each.kept, each.node or "", each.address)),
             routes=verdicts.routes_of(frontends, setup.dns_addresses),
             dns=answers_for(view, config.dns.cluster_domain, key) if config.dns.enabled else None,
+            findings=tuple(findings.bearing_on(view, key, time.monotonic())),
         )
 
     async def census(self) -> Census:

@@ -55,6 +55,15 @@ class Route(Struct, frozen=True):
     allowed_sources: tuple[str, ...] | None = None
 
 
+class FindingReport(Struct, frozen=True):
+    """Something that this node found out for itself, and that bears on the Service."""
+
+    subject: str
+    finding: str
+    origin: str
+    age_seconds: float
+
+
 class Explanation(Struct, frozen=True):
     node: str
     group: str | None
@@ -66,6 +75,7 @@ class Explanation(Struct, frozen=True):
     dns: list[str] | None  # None under --no-dns.
     gateways: tuple[GatewayStatus, ...] = ()
     kernel_agrees: bool | None = None  # None if no agent was asked, or it could not look.
+    findings: tuple[FindingReport, ...] = ()
 
 
 class ProblemReport(Struct, frozen=True):

@@ -45,15 +45,10 @@ class Admin:
         feed: Feed,
         dataplane: Dataplane,
         dns: DnsServer | None,
-        site: Site | None,
+        site: Site,
     ) -> None:
-        self._context, self._feed, self._dataplane, self._dns, self._site = (
-            context,
-            feed,
-            dataplane,
-            dns,
-            site,
-        )
+        self._context, self._feed, self._dataplane = context, feed, dataplane
+        self._dns, self._site = dns, site
         self._reporter = Reporter(context, dataplane.frontends_of)
         self._events = Events(
             context.config.node_name, context.problems, feed.create, lambda: feed.status().connected
@@ -159,21 +154,12 @@ class Admin:
             dns_addresses=setup_of(context.config, context.view).dns_addresses,
             objects={kind.__name__: len(context.store.table(kind)) for kind in KINDS},
             services=census.by_state,
-            site=self._site.status() if self._site else None,
+            site=self._site.status(),
             problems=[ProblemReport(*each) for each in problems],
         )
 
     async def _explain(self, key: Key) -> Explanation:
         report = self._reporter.explain(key)
-        if self._site:
-            site = self._site.status()
-            paths = {peer.name: f"relay:{peer.relay}" if peer.relay else peer.path for peer in site.peers}
-            report = structs.replace(
-                report,
-                endpoints=[
-                    structs.replace(each, path=paths.get(each.node or "")) for each in report.endpoints
-                ],
-                gateways=tuple(each for each in site.gateways if "/".join(key) in each.services),
-            )
+        gateways = tuple(each for each in self._site.status().gateways if "/".join(key) in each.services)
         agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
-        return structs.replace(report, kernel_agrees=agrees)
+        return structs.replace(report, gateways=gateways, kernel_agrees=agrees)

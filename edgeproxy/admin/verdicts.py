@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from edgeproxy.admin.findings import path_to
 from edgeproxy.admin.reports import EndpointVerdict, Route, ServiceSummary, State
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
 from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
@@ -98,6 +99,7 @@ class _Judge:
             None if tier is None else str(tiers[tier]),
             kept,
             "; ".join(notes),
+            path_to(view.findings.latest, endpoint.node),
         )
 
     def _objection(self, endpoint: Endpoint, tier: int, dead: bool) -> str | None:

@@ -65,6 +65,13 @@ def _print(report: Explanation) -> None:
             [(e.address, e.pod, e.node, e.group, e.tier, e.path, e.kept, e.reason) for e in report.endpoints],
             "  ",
         )
+    if report.findings:
+        tables.print_heading("Found out by this node")
+        tables.print_table(
+            ("subject", "finding", "according to", "age"),
+            [(f.subject, f.finding, f.origin, tables.duration(f.age_seconds)) for f in report.findings],
+            "  ",
+        )
     if report.routes:
         tables.print_heading("Rules")
         rows = [(route.frontend, route.clients, _action(route)) for route in report.routes]

@@ -3,7 +3,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
+from edgeproxy.admin.findings import bearing_on
 from edgeproxy.admin.reporter import Reporter
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Namespace, Service, ServicePort
@@ -11,7 +13,7 @@ from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.scope.dns_addresses import KUBE_DNS
-from edgeproxy.scope.findings import ProbeResults
+from edgeproxy.scope.findings import MemberState, Origin, ProbeResults, Publisher
 from tests.quick.admin.scenery import GROUPS, WEB, cluster, on
 from tests.quick.scope import found
 
@@ -118,6 +120,30 @@ def test_probes_and_corrections_are_named():
     context = cluster(on("a2", **UNREADY))
     found.probe_results(context.view, WEB, ProbeResults(vouched=frozenset({("a2", "10.244.1.2")})))
     assert verdicts(context) == {"a2": (True, "ready; the cluster calls it unready, but it answers probes")}
+
+
+def test_each_finding_that_bears_on_the_service_comes_with_its_origin_and_age():
+    context = cluster(on("a1", pod="web-1"), on("a2"), on("b1"), scope="group")
+    clock = [100]
+    context.view.findings = publisher = Publisher(lambda: clock[0])
+    relayed = {"a2": MemberState("alive", relay="a3"), "a3": MemberState("dead")}
+    publisher.set_members(relayed, Origin.EARLIER_AGENT)
+    publisher.set_pod_addresses({("default", "web-1"): ("10.244.0.9",), ("default", "db"): ("10.244.0.3",)})
+    clock[0] = 130
+    publisher.set_members(relayed, Origin.EARLIER_AGENT)  # Stated again, it is no younger.
+    publisher.update_probes({WEB: ProbeResults({("a2", "10.244.1.2"): frozenset({8080})})}, Origin.PROBES)
+    publisher.set_gateways({WEB: ("192.168.1.100",)}, Origin.LAN)
+    assert [astuple(each) for each in bearing_on(context.view, WEB, 140)] == [
+        ("Node a2", "reached through a3", "an earlier agent on this node", 40),
+        ("Pod web-1", "is at 10.244.0.9", "the network plugin's result files", 40),
+        ("10.244.1.2 on a2", "TCP port 8080 does not answer", "this node's probes", 10),
+        ("192.168.1.100", "served as a gateway address", "ARP and neighbour discovery on the LAN", 10),
+    ]
+    assert {each.node: each.path for each in explain(context).endpoints} == {
+        "a1": None,
+        "a2": "relay:a3",
+        "b1": None,
+    }
 
 
 @given(
