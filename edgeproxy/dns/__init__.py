@@ -3,5 +3,6 @@
     udp, tcp ─> packed ─> responder ─> zone (services, reverse)
                               └──────> forwarder ─> cache, upstreams ─> exchange
 
-`message`, `decode`, `encode`, `zone`, `services`, `reverse`, `packed` and `cache` do no I/O.
+A *body* is a DNS message without its two-byte ID. Queries and replies travel between the parts in that form,
+so that one reply serves every client that sends the same question.
 """

@@ -1,6 +1,7 @@
 """The memory that recvmmsg(2) and sendmmsg(2) work on. Python has neither, so they are called by ctypes.
 
-A reply is written over its query, so the ID and the client's address are never copied, or even read.
+Each datagram of a batch has a slot. Its reply is written over it there, so the ID and the client's address
+stay in place for sending.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import struct
 from edgeproxy.dns.message import ID_SIZE, MAX_UDP_SIZE
 
 SLOTS = 64  # Also the most queries that one turn of the event loop answers for a socket.
-_SLOT_SIZE = MAX_UDP_SIZE + 48  # Whole cache lines.
+_SLOT_SIZE = MAX_UDP_SIZE + 48  # Rounded up to a multiple of the processor's 64-byte cache line.
 _ADDRESS_SIZE = 28  # sizeof(struct sockaddr_in6)
 
 # PyDLL keeps the GIL: these calls never block, and getting it back from a busy thread takes 5 ms.
@@ -60,7 +61,7 @@ class Batch:
         words = memoryview(self._headers[0]).cast("B").cast("I")
         self.query_sizes = words[_Mmsghdr.size.offset // 4 :: ctypes.sizeof(_Mmsghdr) // 4]
         self.reply_sizes = memoryview(self._vectors[1]).cast("B").cast("L")[1::2]  # size_t is a long.
-        # For each count of queries: their slots, with where each starts and where its body does.
+        # `first[n]` lists the first n slots: each one's number, and the offsets of its ID and its body.
         slots = [(slot, slot * _SLOT_SIZE, slot * _SLOT_SIZE + ID_SIZE) for slot in range(SLOTS)]
         self.first = [slots[:count] for count in range(SLOTS + 1)]
 

@@ -11,9 +11,8 @@ MIN_TTL, MAX_TTL = 1, 3600
 MAX_DENIAL_TTL = 30  # As in kubeadm's Corefile: a name that has just been made is soon found.
 STALE_TTL = 30  # RFC 8767, section 4.
 STALE_SECONDS = 30 * 86400
-FAILURE_SECONDS = 5  # For this long, a question that has failed is not sent again.
 
-# Each kind has its own room, so that neither junk names nor an outage push out what is worth keeping.
+# Each kind has a limit of its own, so that neither junk names nor an outage push out good answers.
 MAX_ANSWER_BYTES, MAX_DENIAL_BYTES, MAX_FAILURES = 4 << 20, 2 << 20, 1024
 
 
@@ -33,7 +32,7 @@ class _Entry(Struct, frozen=True, gc=False):
     size: int
 
 
-class _Shelf:
+class _Lru:
     """The least recently used entry goes first."""
 
     def __init__(self, room: int) -> None:
@@ -58,50 +57,51 @@ class _Shelf:
 
 class Cache:
     def __init__(self) -> None:
-        self._answers, self._denials = _Shelf(MAX_ANSWER_BYTES), _Shelf(MAX_DENIAL_BYTES)
-        self._failures = _Shelf(MAX_FAILURES)
-        self._distrusted_until = float("-inf")
+        self._answers, self._denials = _Lru(MAX_ANSWER_BYTES), _Lru(MAX_DENIAL_BYTES)
+        self._failures = _Lru(MAX_FAILURES)
+        self._expired_at = float("-inf")
 
     def get(self, question: Question, now: float) -> Resolved | None:
         entry = self._answers.get(question) or self._denials.get(question)
         if entry is None or (age := int(now - entry.stored_at)) >= STALE_SECONDS:
             return None
-        if age < entry.ttl and entry.stored_at > self._distrusted_until:
+        if age < entry.ttl and entry.stored_at > self._expired_at:
             return Resolved(entry.answer, entry.ttl - age)
         return Resolved(entry.answer, STALE_TTL, stale=True)
 
     def put(self, question: Question, answer: Answer, now: float) -> Resolved:
         """A NOERROR or NXDOMAIN. It replaces whatever was known, of either kind."""
-        for shelf in (self._answers, self._denials, self._failures):
-            shelf.remove(question)
+        for lru in (self._answers, self._denials, self._failures):
+            lru.remove(question)
         ttl = min((each.ttl for each in answer.records + answer.authority + answer.additional), default=0)
         soa = next((each.data[-1] for each in answer.authority if each.type == m.SOA), None)
         if answer.rcode == m.NOERROR and answer.records and soa is None:
-            shelf, ttl = self._answers, min(ttl, MAX_TTL)
+            lru, ttl = self._answers, min(ttl, MAX_TTL)
         else:
-            # RFC 2308, section 5. Routers often deny with no SOA; search lists need those too when offline.
+            # RFC 2308, section 5, would not cache a denial that has no SOA. But routers often send those, and
+            # while the uplink is down a client needs them to get through its search list.
             minimum = int.from_bytes(soa[-4:]) if isinstance(soa, bytes) else 0
-            shelf, ttl = self._denials, min(ttl, minimum, MAX_DENIAL_TTL)
+            lru, ttl = self._denials, min(ttl, minimum, MAX_DENIAL_TTL)
         entry = _Entry(answer, now, max(ttl, MIN_TTL), _size_of(question, answer))
         if entry.size < MAX_DENIAL_BYTES // 4:
-            shelf.put(question, entry)
+            lru.put(question, entry)
         return Resolved(answer, entry.ttl)
 
     def note_failure(self, question: Question, now: float) -> None:
         self._failures.remove(question)
-        self._failures.put(question, _Entry(m.FAILURE, now, FAILURE_SECONDS, size=1))
+        self._failures.put(question, _Entry(m.FAILURE, now, ttl=0, size=1))
 
-    def failed_lately(self, question: Question, now: float) -> bool:
+    def has_failed(self, question: Question, since: float) -> bool:
         entry = self._failures.get(question)
-        return entry is not None and max(now - entry.ttl, self._distrusted_until) < entry.stored_at
+        return entry is not None and max(since, self._expired_at) < entry.stored_at
 
     def expire(self, now: float) -> None:
         """For when the upstreams change: the new ones may know better, so all that is held is stale."""
-        self._distrusted_until = now
+        self._expired_at = now
 
 
 def _size_of(question: Question, answer: Answer) -> int:
-    """About what CPython needs for them."""
+    """An estimate of the bytes that CPython needs to hold them."""
     records = answer.records + answer.authority + answer.additional
     pieces = [question.name, *{id(each.owner): each.owner for each in records}.values()]
     pieces += (piece for each in records for piece in each.data if not isinstance(piece, bytes))

@@ -1,7 +1,8 @@
 """Asks an upstream with EDNS, and without it where that goes wrong (RFC 6891, section 6.2.2).
 
 Routers mishandle EDNS in many ways: they drop the query or a large reply, return an error, deny a name that
-exists, or send what cannot be read. All of those look alike here: no sound answer, or none in time.
+exists, or send what cannot be read. All are treated alike: if the query with EDNS gets no trustworthy answer
+in `plain_after` seconds, a plain one is sent too, and the first good answer wins.
 """
 
 import asyncio
@@ -12,22 +13,20 @@ from edgeproxy.dns.exchange import exchange
 from edgeproxy.dns.message import Answer, Question
 from edgeproxy.runtime.config import HostPort
 
-PATIENCE = 0.8  # Seconds of silence until the plain query goes too: before the next upstream is asked.
-
 
 class Outcome(NamedTuple):
     answer: Answer
     edns_works: bool | None  # None: both ways failed alike, which says nothing.
 
 
-async def ask_either_way(upstream: HostPort, question: Question) -> Outcome:
+async def ask_either_way(upstream: HostPort, question: Question, plain_after: float) -> Outcome:
     """Raises OSError if the upstream cannot be reached. The caller sets the time limit."""
     extended = asyncio.create_task(exchange(upstream, question, edns=True), name="dns ask with EDNS")
     plain: asyncio.Task[Answer] | None = None
     try:
-        await asyncio.wait([extended], timeout=PATIENCE)
+        await asyncio.wait([extended], timeout=plain_after)
         while True:
-            if extended.done() and _is_sound(extended.result()):
+            if extended.done() and _is_trustworthy(extended.result()):
                 return Outcome(extended.result(), True)
             if plain is None:
                 plain = asyncio.create_task(exchange(upstream, question, edns=False), name="dns ask plainly")
@@ -44,6 +43,6 @@ async def ask_either_way(upstream: HostPort, question: Question) -> Outcome:
                 task.exception()  # Read, so that asyncio does not log it as lost.
 
 
-def _is_sound(answer: Answer) -> bool:
+def _is_trustworthy(answer: Answer) -> bool:
     """A server that leaves OPT out of a denial may have denied only because it did not understand."""
     return answer.rcode in (m.NOERROR, m.NXDOMAIN) and (answer.edns or bool(answer.records))

@@ -1,4 +1,4 @@
-"""Messages to bytes. Each is a *body*: all but the ID, so that one serves every client that asks alike."""
+"""Messages to bytes, without the ID."""
 
 import itertools
 import struct
@@ -63,8 +63,9 @@ class Reply:
         self.body = bytes(out[m.ID_SIZE :] + opt)
 
     def rotations(self, first_turn: int) -> Iterator[bytes] | None:
-        """Endless bodies, each starting one address further on. None, unless it ends in several addresses.
+        """For round-robin: endless copies of the reply, each with its addresses rotated by one more place.
 
+        None if the answer does not end in several addresses.
         Addresses that did not fit take their turn too, so a client that ignores TC still sees them all.
         """
         records = self._records

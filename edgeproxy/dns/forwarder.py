@@ -11,6 +11,7 @@ from edgeproxy.dns import resolv_conf
 from edgeproxy.dns.cache import FAILED, Cache, Resolved
 from edgeproxy.dns.message import Question
 from edgeproxy.dns.stats import DnsStats
+from edgeproxy.dns.timings import Timings
 from edgeproxy.dns.upstreams import Upstreams, is_probe
 from edgeproxy.runtime.config import DnsConfig
 from edgeproxy.runtime.problems import Problems
@@ -18,27 +19,25 @@ from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 MAX_IN_FLIGHT = 256  # Questions for each suffix, so that a dead uplink cannot starve a site's own domain.
-STALE_AFTER = 0.5  # Seconds that a client waits for a fresh answer where a stale one is at hand.
-CHECK_INTERVAL = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Forwarder:
-    def __init__(self, config: DnsConfig, problems: Problems, stats: DnsStats) -> None:
+    def __init__(self, config: DnsConfig, problems: Problems, stats: DnsStats, timings: Timings) -> None:
         self.on_new_upstreams: Callable[[], None] = lambda: None
-        self._config, self._problems, self._stats = config, problems, stats
+        self._config, self._problems, self._stats, self._timings = config, problems, stats, timings
         self._cache = Cache()
         self._wakeup = Wakeup()
-        self._flights: dict[Question, asyncio.Future[Resolved]] = {}
+        self._pending: dict[Question, asyncio.Future[Resolved]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._own_addresses = config.addresses
         self._no_upstream = "it has not been read"  # Why the default list is empty.
-        self._default = Upstreams((), problems, self._wakeup)
+        self._default = Upstreams((), problems, self._wakeup, timings)
         self._default.replace(dict.fromkeys(config.upstreams))
         self._groups = [self._default]
         for suffix, addresses in config.stub_domains.items():
-            self._groups.append(Upstreams(m.name_of(suffix), problems, self._wakeup))
+            self._groups.append(Upstreams(m.name_of(suffix), problems, self._wakeup, timings))
             self._groups[-1].replace(dict.fromkeys(addresses))
         self._groups.sort(key=lambda group: -len(group.suffix))
 
@@ -53,26 +52,28 @@ class Forwarder:
             for group in self._groups:
                 group.note_returned(question)
             return FAILED
-        if (flight := self._flights.get(question)) is None:
+        if (result := self._pending.get(question)) is None:
             group = next(each for each in self._groups if m.is_within(question.name, each.suffix))
             if not group.members:  # Said only now: a node that never asks for outside names needs none.
                 self._problems.report("NoUpstream", str(self._config.resolv_conf), self._no_upstream)
-            if not (usable := group.usable) or self._cache.failed_lately(question, now):
+            if not (usable := group.usable) or self._cache.has_failed(
+                question, now - self._timings.remember_failure
+            ):
                 return fallback
             if group.in_flight == MAX_IN_FLIGHT:
                 self._stats.overloads += 1
                 return fallback
-            flight = self._flights[question] = asyncio.get_running_loop().create_future()
+            result = self._pending[question] = asyncio.get_running_loop().create_future()
             group.in_flight += 1
-            self._start(self._fly(question, group, flight, fallback), "dns forward")
+            self._start(self._forward(question, group, result, fallback), "dns forward")
             if held and usable[0].silent:
-                flight.set_result(held)  # No use waiting. The refresh goes on behind.
-        if flight.done():
-            return flight.result()
+                result.set_result(held)  # No use waiting. The refresh goes on behind.
+        if result.done():
+            return result.result()
         if not can_wait:
             self._stats.overloads += 1
             return fallback
-        return flight
+        return result
 
     def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
         self._own_addresses = addresses
@@ -111,7 +112,7 @@ class Forwarder:
                     ):
                         upstream.probe_at = float("inf")
                         self._start(group.probe(upstream), "dns probe")
-            await self._wakeup.wait(CHECK_INTERVAL)
+            await self._wakeup.wait(self._timings.poll_files)
             self.read_resolv_conf()
 
     async def close(self) -> None:
@@ -121,14 +122,18 @@ class Forwarder:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _fly(
-        self, question: Question, group: Upstreams, flight: asyncio.Future[Resolved], outcome: Resolved
+    async def _forward(
+        self, question: Question, group: Upstreams, result: asyncio.Future[Resolved], outcome: Resolved
     ) -> None:
-        def land() -> None:
-            if not flight.done():
-                flight.set_result(outcome)
+        def release_clients() -> None:
+            if not result.done():
+                result.set_result(outcome)
 
-        timer = flight.get_loop().call_later(STALE_AFTER, land) if outcome.stale else None
+        timer = (
+            result.get_loop().call_later(self._timings.serve_stale, release_clients)
+            if outcome.stale
+            else None
+        )
         self._stats.forwarded += 1
         try:
             if answer := await group.ask(question):
@@ -140,8 +145,8 @@ class Forwarder:
             if timer:
                 timer.cancel()
             group.in_flight -= 1
-            del self._flights[question]
-            land()
+            del self._pending[question]
+            release_clients()
 
     def _start(self, job: Coroutine[Any, Any, None], name: str) -> None:
         """These outlive `run`, so that a handover loses no answer."""

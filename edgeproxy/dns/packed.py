@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from edgeproxy.dns.zone import Topic
 
-MAX_BYTES = 6 << 20
-# Names that do not exist share one topic, so a flood of them pushes out only its own kind.
+# Names that do not exist share one topic, so a flood of them pushes out only other such names.
 MAX_PER_TOPIC = 8192
 _OVERHEAD = 160  # Two bytes objects, a dict slot and a list slot.
 
@@ -13,7 +12,8 @@ _OVERHEAD = 160  # Two bytes objects, a dict slot and a list slot.
 class PackedReplies:
     """For UDP. Queries and replies are bodies: they lack the ID."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = 6 << 20) -> None:
+        self._max_bytes = max_bytes
         # The listener holds on to these dicts, so they are emptied and never replaced.
         self.fixed: dict[bytes, bytes] = {}
         self.rotating: dict[bytes, Iterator[bytes]] = {}
@@ -22,10 +22,10 @@ class PackedReplies:
         self._sizes: dict[Topic, int] = {}
 
     def remember(self, query: bytes, reply: bytes | Iterator[bytes], size: int, topics: list[Topic]) -> None:
-        """Until any of the topics is forgotten; there must be one. `size` is what the reply holds."""
+        """Keep the reply until `forget` is called for any of `topics`, which must not be empty."""
         size += len(query) + _OVERHEAD
-        if self.size > MAX_BYTES:
-            self.clear()  # Order of use would cost every hit some work, and a refill is cheap.
+        if self.size > self._max_bytes:
+            self.clear()  # An LRU order would cost every hit some work, and a refill is cheap.
         for topic in topics:
             queries = self._queries.get(topic)
             if queries is None or len(queries) == MAX_PER_TOPIC:

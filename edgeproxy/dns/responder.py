@@ -28,7 +28,7 @@ MAX_WAITING = 2048  # Queries that wait for an upstream.
 SILENCE = b""
 
 _BODY_HEADER = m.HEADER_SIZE - m.ID_SIZE
-_MAX_SHAPES = 1024
+_MAX_TEMPLATES = 1024
 
 
 class Responder:
@@ -36,7 +36,7 @@ class Responder:
         self.packed = PackedReplies()
         self.waiting = 0
         self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats
-        self._denials: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
+        self._denial_templates: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
         self._timers: dict[Topic, asyncio.TimerHandle] = {}
         zone.set_serial(int(time.time()))
         for scoped in view.services.values():
@@ -60,7 +60,7 @@ class Responder:
         limit = m.MAX_TCP_SIZE if tcp else query.udp_size or m.PLAIN_UDP_SIZE
         if query.error:
             if body == CHECK_QUERY and not tcp:
-                self._stats.udp_queries -= 1  # It is no client's.
+                self._stats.udp_queries -= 1  # The agent's own check of a pod's path is not counted.
                 return CHECK_REPLY
             return Reply(query, Answer(query.error), limit).body
         zone = self._zone
@@ -79,7 +79,7 @@ class Responder:
         if isinstance(outcome, Resolved):
             return self._complete(query, found, limit, outcome, body, topics if keep else None)
         later: asyncio.Future[bytes] = outcome.get_loop().create_future()
-        outcome.add_done_callback(partial(self._heard, query, found, limit, later))
+        outcome.add_done_callback(partial(self._upstream_answered, query, found, limit, later))
         self.waiting += 1
         return later
 
@@ -88,20 +88,22 @@ class Responder:
         self.packed.forget(APEX)
 
     def _denial(self, query: Query, denial: Answer) -> bytes:
-        """Six of the eight queries of an outside lookup end here, often for names never seen before.
+        """NXDOMAIN or NODATA, made by putting the question into a template.
 
-        The SOA points into the question, so the bytes around that depend only on its length and the flags.
+        It must be fast: a pod tries its search list first, so six of the eight queries of an outside lookup
+        end here. The SOA's names are compression pointers into the question, so the bytes before and after
+        the question depend only on its length and the flags.
         """
         shape = denial.rcode, len(query.question), query.flags, query.udp_size, query.dnssec_ok
-        if around := self._denials.get(shape):
+        if around := self._denial_templates.get(shape):
             return query.question.join(around)
-        # Labels before the zone are blanked: `dns` there would be pointed at, and other names lack it.
+        # The template must suit other names too, so no pointer may lead to a label before the zone's own.
         inside = len(query.name) - len(self._zone.origin)
         blanked = (*("?" * len(label) for label in query.name[:inside]), *self._zone.origin)
         reply = Reply(structs.replace(query, name=blanked), denial, m.PLAIN_UDP_SIZE).body
-        if len(self._denials) == _MAX_SHAPES:
-            self._denials.clear()
-        self._denials[shape] = reply[:_BODY_HEADER], reply[_BODY_HEADER + len(query.question) :]
+        if len(self._denial_templates) == _MAX_TEMPLATES:
+            self._denial_templates.clear()
+        self._denial_templates[shape] = reply[:_BODY_HEADER], reply[_BODY_HEADER + len(query.question) :]
         return reply
 
     def _pack(
@@ -138,12 +140,13 @@ class Responder:
         if topics is None or outside.stale or outside.ttl < 2:
             topics = None
         else:
-            # Clients get a TTL of at most 30, so the bytes stay right until the real one has fallen that far.
-            topics.append(self._lasting(TTL if outside.ttl > 2 * TTL else 1))
+            # Clients see a TTL of at most 30 s. While the real one stays above that, the reply does not
+            # change.
+            topics.append(self._expiring_topic(TTL if outside.ttl > 2 * TTL else 1))
         ttl = min(outside.ttl, TTL)
         return self._pack(query, referral.completed(outside.answer), limit, ttl, body, topics)
 
-    def _heard(
+    def _upstream_answered(
         self,
         query: Query,
         referral: Referral,
@@ -154,14 +157,14 @@ class Responder:
         self.waiting -= 1
         later.set_result(self._complete(query, referral, limit, outcome.result()))
 
-    def _lasting(self, seconds: int) -> Topic:
+    def _expiring_topic(self, seconds: int) -> Topic:
         """A topic that is forgotten within that time. Its replies share one timer."""
         topic = f"{seconds} s"
         if topic not in self._timers:
-            self._timers[topic] = asyncio.get_running_loop().call_later(seconds, self._time_is_up, topic)
+            self._timers[topic] = asyncio.get_running_loop().call_later(seconds, self._expire, topic)
         return topic
 
-    def _time_is_up(self, topic: Topic) -> None:
+    def _expire(self, topic: Topic) -> None:
         del self._timers[topic]
         self.packed.forget(topic)
 
@@ -186,5 +189,5 @@ class Responder:
     def _advance_serial(self) -> None:
         if (now := int(time.time())) != self._zone.serial:
             self._zone.set_serial(now)
-            self._denials.clear()
+            self._denial_templates.clear()
             self.packed.forget(APEX)

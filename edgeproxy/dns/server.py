@@ -13,6 +13,7 @@ from edgeproxy.dns.responder import Responder
 from edgeproxy.dns.services import alias_target
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.tcp import TcpConnection
+from edgeproxy.dns.timings import Timings
 from edgeproxy.dns.udp import UdpListener
 from edgeproxy.dns.zone import Zone
 from edgeproxy.runtime.context import Context
@@ -20,22 +21,19 @@ from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, SPARE_DNS_PORT, dns_addresses
 
-DRAIN_SECONDS = 2.0
-LINGER_SECONDS = 5.0  # An address that is given up is served until the kernel no longer delivers to it.
-RETRY_SECONDS = 1.0  # For a port that something else holds.
 _BACKLOG = 1024
 _KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 
 
 class DnsServer:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, timings: Timings = Timings()) -> None:  # noqa: B008
         self.stats = DnsStats()
         self.listening = False  # On every address that it should.
         self.ports = Ports(context.config.state_dir)
         # Gets the port for each address and protocol, which the packet rules must lead to.
         self.on_listeners: Callable[[Mapping[tuple[str, str], int]], None] = lambda _: None
-        self._context, self._config = context, context.config.dns
-        self._forwarder = Forwarder(self._config, context.problems, self.stats)
+        self._context, self._config, self._timings = context, context.config.dns, timings
+        self._forwarder = Forwarder(self._config, context.problems, self.stats, timings)
         zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
         self._responder = Responder(context.view, zone, self._forwarder, self.stats)
         self._listeners: dict[str, ExitStack] = {}
@@ -67,7 +65,7 @@ class DnsServer:
 
     async def close(self) -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + DRAIN_SECONDS
+        deadline = loop.time() + self._timings.drain
         while (self._responder.waiting or self._connections) and loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await self._forwarder.close()
@@ -82,7 +80,9 @@ class DnsServer:
             wanted = dns_addresses(store, self._config.addresses, self._config.kube_dns_takeover)
             now = loop.time()
             leaving = {
-                each: leaving.get(each, now + LINGER_SECONDS) for each in addresses if each not in wanted
+                each: leaving.get(each, now + self._timings.linger)
+                for each in addresses
+                if each not in wanted
             }
             for address in [each for each in leaving if leaving[each] <= now]:
                 self._give_up(address)
@@ -94,10 +94,10 @@ class DnsServer:
                 if address not in self._listeners:
                     await self._open(address)
             self.listening = all(each in self._listeners for each in wanted)
-            # Until the cluster is known, what a predecessor served may well be kube-dns.
+            # Until the cluster is known, an inherited address may be kube-dns's, so its rules must stay.
             served = self._listeners.keys() & (wanted if store.synced else addresses)
             self.on_listeners({name: port for name, port in self._bound.items() if name[0] in served})
-            await self._wakeup.wait(None if self.listening and not leaving else RETRY_SECONDS)
+            await self._wakeup.wait(None if self.listening and not leaving else self._timings.retry_bind)
 
     def _inherited(self) -> tuple[str, ...]:
         """Where a DNS port is already bound: by an earlier run, or by this agent's predecessor."""
@@ -152,7 +152,7 @@ class DnsServer:
                 self._context.sockets.release(kind, address, port)
 
     def _new_connection(self) -> TcpConnection:
-        return TcpConnection(self._responder, self.stats, self._connections)
+        return TcpConnection(self._responder, self.stats, self._connections, self._timings.tcp_idle)
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
         service = new or old

@@ -9,27 +9,28 @@ from edgeproxy.dns.stats import DnsStats
 
 MAX_CONNECTIONS = 256
 MAX_PER_CLIENT = 64  # So that one pod cannot take them all.
-MAX_OWED = 16  # Queries of one connection that wait for an upstream. Further ones wait unread.
+MAX_PENDING = 16  # Queries of one connection that wait for an upstream. Further ones wait unread.
 MAX_QUERY_SIZE = 4094
-IDLE_SECONDS = 10.0  # Since the last whole query, so that a trickle of bytes holds nothing open.
 
 _PREFIX = 2  # The length before each message.
 
 
 class TcpConnection(asyncio.BufferedProtocol):
-    def __init__(self, responder: Responder, stats: DnsStats, connections: set["TcpConnection"]) -> None:
-        self.client = ""
+    def __init__(
+        self, responder: Responder, stats: DnsStats, connections: set["TcpConnection"], idle_seconds: float
+    ) -> None:
+        self.client, self._idle_seconds = "", idle_seconds
         self._responder, self._stats, self._connections = responder, stats, connections
         self._loop = asyncio.get_running_loop()
         self._buffer = bytearray(_PREFIX + MAX_QUERY_SIZE)
         self._filled = 0
-        self._owed = 0
+        self._pending = 0
         self._congested = self._client_done = False
         self._next_turn: asyncio.Handle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport: asyncio.Transport = transport  # type: ignore[assignment]
-        self._idle = self._loop.call_later(IDLE_SECONDS, self.abort)
+        self._idle = self._loop.call_later(self._idle_seconds, self.abort)
         self.client = (transport.get_extra_info("peername") or ("",))[0]
         if (
             len(self._connections) >= MAX_CONNECTIONS
@@ -65,9 +66,9 @@ class TcpConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._congested = False
-        self._come_back()
+        self._schedule_turn()
 
-    def _come_back(self) -> None:
+    def _schedule_turn(self) -> None:
         if self._next_turn is None:
             self._next_turn = self._loop.call_soon(self._take_turn)
 
@@ -87,16 +88,16 @@ class TcpConnection(asyncio.BufferedProtocol):
         elif self._filled < _PREFIX + size:
             if not self._client_done:
                 transport.resume_reading()
-            elif not self._owed:
+            elif not self._pending:
                 transport.close()
         else:
-            if not self._congested and self._owed < MAX_OWED:
+            if not self._congested and self._pending < MAX_PENDING:
                 self._answer(self._pop(size))
             if self._filled or self._client_done:
                 if not transport.is_closing():
                     transport.pause_reading()
-                if not self._congested and self._owed < MAX_OWED:
-                    self._come_back()
+                if not self._congested and self._pending < MAX_PENDING:
+                    self._schedule_turn()
             elif not transport.is_closing():
                 transport.resume_reading()
 
@@ -110,19 +111,19 @@ class TcpConnection(asyncio.BufferedProtocol):
     def _answer(self, query: bytes) -> None:
         self._stats.tcp_queries += 1
         self._idle.cancel()
-        self._idle = self._loop.call_later(IDLE_SECONDS, self.abort)
+        self._idle = self._loop.call_later(self._idle_seconds, self.abort)
         reply = self._responder.respond(query[ID_SIZE:], tcp=True)
         if not isinstance(reply, bytes):
-            self._owed += 1
-            reply.add_done_callback(partial(self._pay, query[:ID_SIZE]))
+            self._pending += 1
+            reply.add_done_callback(partial(self._send_late_reply, query[:ID_SIZE]))
         elif reply:
             self._write(query[:ID_SIZE], reply)
 
-    def _pay(self, query_id: bytes, reply: asyncio.Future[bytes]) -> None:
-        self._owed -= 1
+    def _send_late_reply(self, query_id: bytes, reply: asyncio.Future[bytes]) -> None:
+        self._pending -= 1
         if not self._transport.is_closing():
             self._write(query_id, reply.result())
-            self._come_back()
+            self._schedule_turn()
 
     def _write(self, query_id: bytes, reply: bytes) -> None:
         self._transport.write((ID_SIZE + len(reply)).to_bytes(_PREFIX) + query_id + reply)

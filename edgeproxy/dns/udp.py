@@ -27,7 +27,7 @@ class UdpListener:
         self._socket, self._descriptor = sock, sock.fileno()
         self._responder, self._stats = responder, stats
         self._batch = Batch(sock.family)
-        self._owed = 0  # Replies that wait for an upstream.
+        self._pending = 0  # Replies that wait for an upstream.
         self._reading = True
         for forced, capped in ((_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF)):
             try:
@@ -37,10 +37,10 @@ class UdpListener:
         asyncio.get_running_loop().add_reader(self._descriptor, self._read)
 
     def close(self) -> None:
-        """Read no more. The socket stays open until the replies that are owed have gone."""
+        """Read no more. The socket stays open until the pending replies have gone."""
         asyncio.get_running_loop().remove_reader(self._descriptor)
         self._reading = False
-        if not self._owed:
+        if not self._pending:
             self._socket.close()
 
     def _read(self) -> None:
@@ -61,8 +61,10 @@ class UdpListener:
                     self._send(unsent, slot)
                     unsent = slot + 1
                     if not isinstance(outcome, bytes):
-                        self._owed += 1
-                        outcome.add_done_callback(partial(self._pay, data[start:body], batch.client(slot)))
+                        self._pending += 1
+                        outcome.add_done_callback(
+                            partial(self._send_late_reply, data[start:body], batch.client(slot))
+                        )
                     continue
                 reply = outcome
             size = len(reply)
@@ -77,9 +79,11 @@ class UdpListener:
             sent = sendmmsg(self._descriptor, self._batch.outgoing[first], end - first, 0)
             first += sent if sent > 0 else 1  # One client that cannot be reached must not cost the others.
 
-    def _pay(self, query_id: bytes, client: tuple[str | int, ...], reply: asyncio.Future[bytes]) -> None:
+    def _send_late_reply(
+        self, query_id: bytes, client: tuple[str | int, ...], reply: asyncio.Future[bytes]
+    ) -> None:
         with suppress(OSError):
             self._socket.sendto(query_id + reply.result(), client)
-        self._owed -= 1
-        if not self._reading and not self._owed:
+        self._pending -= 1
+        if not self._reading and not self._pending:
             self._socket.close()

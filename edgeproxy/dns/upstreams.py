@@ -1,4 +1,13 @@
-"""The upstreams for one suffix: which to ask, when to ask the next, and which lead back to us."""
+"""The upstreams for one suffix: which to ask, when to ask the next, and which lead back to us.
+
+A question goes to the first usable upstream, and to the next as well after an error or a silence. An upstream
+that is new or has failed gets a *probe*: a query for a random name. The probe's fate sets the upstream's
+state:
+
+    any reply                      healthy, and it shows whether EDNS works
+    no reply                       silent: asked last, and probed again and again
+    it arrives here as a query     looping: never asked, and probed again and again
+"""
 
 import asyncio
 import logging
@@ -9,13 +18,9 @@ from edgeproxy.dns import message as m
 from edgeproxy.dns.edns import ask_either_way
 from edgeproxy.dns.exchange import exchange
 from edgeproxy.dns.message import Answer, Name, Question
+from edgeproxy.dns.timings import Timings
 from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.problems import Problems
-
-PATIENCE = 1.0  # Seconds until the next upstream is asked as well. A satellite link needs 0.7.
-DEADLINE = 4.0  # Under the 5 s after which glibc and musl give up.
-PROBE_INTERVAL = 5.0
-EDNS_RETRY_INTERVAL = 600.0  # A router may be replaced, and keep its address.
 
 # Marks this process's probes. One that comes back as a query has gone round a loop.
 _PROBE_LABEL = os.urandom(8).hex()
@@ -30,19 +35,21 @@ class Upstream:
         self.looping = False
         self.silent = False
         self.edns_works: bool | None = None  # None until an exchange has shown it.
-        self.edns_doubted = False  # A plain query did better than one with EDNS, and a probe will tell why.
-        self.probe_at: float | None = 0.0  # None while there is no doubt about it.
+        self.edns_suspect = False  # A plain query did better than one with EDNS, and a probe will tell why.
+        self.probe_at: float | None = 0.0  # None: no probe is needed. Infinity: one is under way.
         self.probe_label = ""  # Of the probe under way, until that comes back to us.
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
         self.subject = f"DNS upstream {host}:{address[1]}" + (f" for {'.'.join(suffix)}" if suffix else "")
 
 
 class Upstreams:
-    def __init__(self, suffix: Name, problems: Problems, want_probe: Callable[[], None]) -> None:
+    def __init__(
+        self, suffix: Name, problems: Problems, want_probe: Callable[[], None], timings: Timings
+    ) -> None:
         self.suffix = suffix
         self.members: list[Upstream] = []
         self.in_flight = 0
-        self._problems, self._want_probe = problems, want_probe
+        self._problems, self._want_probe, self._timings = problems, want_probe, timings
 
     @property
     def usable(self) -> list[Upstream]:
@@ -66,14 +73,14 @@ class Upstreams:
     async def ask(self, question: Question) -> Answer | None:
         """The first NOERROR or NXDOMAIN. A slow upstream is still listened to after the next is asked."""
         loop = asyncio.get_running_loop()
-        deadline, queue = loop.time() + DEADLINE, self.usable
+        deadline, queue = loop.time() + self._timings.deadline, self.usable
         attempts: dict[asyncio.Task[Answer | None], Upstream] = {}
         try:
             while (queue or attempts) and (left := deadline - loop.time()) > 0:
                 if queue:
                     upstream = queue.pop(0)
                     attempts[asyncio.create_task(self._try(upstream, question), name="dns ask")] = upstream
-                wait = min(PATIENCE, left)
+                wait = min(self._timings.next_upstream, left)
                 done, _ = await asyncio.wait(attempts, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
                 for attempt in done:
                     del attempts[attempt]
@@ -81,8 +88,8 @@ class Upstreams:
                         return answer
                 if not done:
                     for upstream in attempts.values():
-                        self._doubt(upstream)
-                    if not queue and left > 2 * PATIENCE:  # Perhaps a packet was lost.
+                        self._suspect(upstream)
+                    if not queue and left > 2 * self._timings.next_upstream:  # Perhaps a packet was lost.
                         queue = [each for each in self.usable if each in attempts.values()]
             return None
         finally:
@@ -93,9 +100,9 @@ class Upstreams:
         """Ask for a name that nobody can have cached. Any reply shows that the upstream is there."""
         label = upstream.probe_label = os.urandom(8).hex()
         try:
-            async with asyncio.timeout(DEADLINE):
+            async with asyncio.timeout(self._timings.deadline):
                 question = Question((label, _PROBE_LABEL, *self.suffix), m.A)
-                _, edns_works = await ask_either_way(upstream.address, question)
+                _, edns_works = await ask_either_way(upstream.address, question, self._timings.without_edns)
             cause = None
             self._settle_edns(upstream, edns_works)
         except OSError as error:  # TimeoutError is one.
@@ -105,9 +112,9 @@ class Upstreams:
         upstream.looping, upstream.silent = upstream.probe_label != label, cause is not None
         now = asyncio.get_running_loop().time()
         if upstream.looping or upstream.silent:
-            upstream.probe_at = now + PROBE_INTERVAL
+            upstream.probe_at = now + self._timings.probe_interval
         else:
-            upstream.probe_at = now + EDNS_RETRY_INTERVAL if upstream.edns_works is False else None
+            upstream.probe_at = now + self._timings.retry_edns if upstream.edns_works is False else None
         self._report_loop(upstream)
         message = cause and f"{cause}; other upstreams and stale answers are used until it is back"
         self._problems.set("UpstreamUnreachable", upstream.subject, message)
@@ -122,7 +129,7 @@ class Upstreams:
         try:
             answer = await self._exchange(upstream, question)
         except OSError:
-            self._doubt(upstream)
+            self._suspect(upstream)
             return None
         upstream.silent = False
         return answer
@@ -133,32 +140,32 @@ class Upstreams:
             answer = await exchange(upstream.address, question, edns=True)
             if answer.rcode not in (m.FORMERR, m.NOTIMP, m.BADVERS):
                 return answer
-        elif upstream.edns_works is False or (upstream.edns_doubted and not question.dnssec_ok):
+        elif upstream.edns_works is False or (upstream.edns_suspect and not question.dnssec_ok):
             return await exchange(upstream.address, question, edns=False)
-        answer, edns_works = await ask_either_way(upstream.address, question)
+        answer, edns_works = await ask_either_way(upstream.address, question, self._timings.without_edns)
         if edns_works is False:
-            upstream.edns_doubted = True
+            upstream.edns_suspect = True
             self._probe_soon(upstream)
         return answer
 
     def _settle_edns(self, upstream: Upstream, works: bool | None) -> None:
         """`works` is what a probe found. It takes two failures to give up on EDNS that has worked."""
         if works is None:  # It answers no probe usefully, so the queries' own evidence stands.
-            works = False if upstream.edns_doubted else None
-        elif not works and upstream.edns_works and not upstream.edns_doubted:
+            works = False if upstream.edns_suspect else None
+        elif not works and upstream.edns_works and not upstream.edns_suspect:
             return
         if works is False and upstream.edns_works is not False:
             log.info("%s mishandles EDNS, so it is asked without", upstream.subject)
-        upstream.edns_works, upstream.edns_doubted = works, False
+        upstream.edns_works, upstream.edns_suspect = works, False
 
-    def _doubt(self, upstream: Upstream) -> None:
+    def _suspect(self, upstream: Upstream) -> None:
         """A loop that forms later also shows as silence, because the question ends up waiting for itself."""
         upstream.silent = True
         self._probe_soon(upstream)
 
     def _probe_soon(self, upstream: Upstream) -> None:
         """Unless one is under way, or due within the usual interval."""
-        soon = asyncio.get_running_loop().time() + PROBE_INTERVAL
+        soon = asyncio.get_running_loop().time() + self._timings.probe_interval
         if upstream.probe_at is None or soon < upstream.probe_at < float("inf"):
             upstream.probe_at = 0.0
             self._want_probe()

@@ -21,8 +21,8 @@ from edgeproxy.dns.services import EMPTY, TTL
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.view import ViewReader
 
-# What an answer was read from, so that a change can find the answers that it spoils: a Service's or
-# Namespace's key, an address, or one of these.
+# Something that an answer depends on. Cached replies are filed by topic, so that a change drops only those
+# that it outdates. A topic is a Service's or Namespace's key, an address, or one of the three below.
 Topic: TypeAlias = Key | str
 ABSENCES = "absences"  # That some Service or Namespace does not exist.
 APEX = "apex"  # The serial number and our own addresses.

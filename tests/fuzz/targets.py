@@ -119,7 +119,7 @@ class Transport:
 
 
 async def replies_to_stream(pieces):
-    transport, connection = Transport(), TcpConnection(CLUSTER.responder, CLUSTER.stats, set())
+    transport, connection = Transport(), TcpConnection(CLUSTER.responder, CLUSTER.stats, set(), 10)
     connection.connection_made(transport)
     for piece in pieces:
         while piece and not transport.closing:

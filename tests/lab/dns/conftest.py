@@ -10,16 +10,19 @@ import pytest
 import uvloop
 
 from edgeproxy.dns.server import DnsServer
+from edgeproxy.dns.timings import Timings
 from edgeproxy.lab.netns import Netns
 from edgeproxy.lab.waiting import wait_for
 from tests.lab.dns.upstream import Upstream, ask, query
 from tests.quick.dns.cluster import Cluster
 
 ADDRESS = "127.0.0.10"
+# Only pauses are shortened, never a time limit, which a busy machine would then overrun.
+BRISK = {"poll_files": 0.05, "probe_interval": 0.1, "remember_failure": 0.1, "drain": 0}
 
 
 class Serving(Cluster):
-    def __init__(self, host, *records, start=True, **settings):
+    def __init__(self, host, *records, start=True, timings=(), **settings):
         self.host, self.errors = host, []
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
@@ -27,7 +30,7 @@ class Serving(Cluster):
         self._thread.start()
         settings = {"addresses": (ADDRESS,), "resolv_conf": host.folder / "resolv.conf", **settings}
         super().__init__(*records, **settings)
-        self.server = DnsServer(self.context)
+        self.server = DnsServer(self.context, Timings(**BRISK | dict(timings)))
         self.stats, self._task = self.server.stats, None
         if start:
             self.start()

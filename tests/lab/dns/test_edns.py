@@ -5,16 +5,13 @@ import logging
 import dns.rcode
 import pytest
 
-from edgeproxy.dns import edns, forwarder, upstreams
 from edgeproxy.lab.waiting import wait_for
 
 ADDRESS = ["192.0.2.1"]
 
 
 @pytest.fixture(autouse=True)
-def brisk(monkeypatch, caplog):
-    monkeypatch.setattr(forwarder, "CHECK_INTERVAL", 0.05)
-    monkeypatch.setattr("edgeproxy.dns.server.DRAIN_SECONDS", 0)
+def info_logs(caplog):
     caplog.set_level(logging.INFO)
 
 
@@ -50,10 +47,9 @@ def edns_used_for(name, outside):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_it_is_asked_without_and_that_is_remembered(serve, upstream, fault, caplog, monkeypatch):
-    monkeypatch.setattr(edns, "PATIENCE", 0.1)
+def test_it_is_asked_without_and_that_is_remembered(serve, upstream, fault, caplog):
     (outside := upstream()).behave = mishandling(fault)
-    server = serve(upstreams=(outside.address,))
+    server = serve(upstreams=(outside.address,), timings={"without_edns": 0.1})
     assert server.ask("example.com") == ADDRESS
     wait_for(lambda: "mishandles EDNS" in caplog.text, "the probe")
     assert server.ask("other.test") == "NXDOMAIN"
@@ -61,10 +57,9 @@ def test_it_is_asked_without_and_that_is_remembered(serve, upstream, fault, capl
     assert not server.problems()
 
 
-def test_a_router_that_goes_wrong_later_and_is_then_replaced(serve, upstream, caplog, monkeypatch):
-    monkeypatch.setattr(upstreams, "EDNS_RETRY_INTERVAL", 0.1)
+def test_a_router_that_goes_wrong_later_and_is_then_replaced(serve, upstream, caplog):
     outside = upstream()
-    server = serve(upstreams=(outside.address,))
+    server = serve(upstreams=(outside.address,), timings={"retry_edns": 0.1})
     assert server.ask("first.test") == "NXDOMAIN"
     outside.behave = mishandling("drops")
     assert server.ask("example.com") == ADDRESS

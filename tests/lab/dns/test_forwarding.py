@@ -10,29 +10,14 @@ import dns.rcode
 import dns.rrset
 import pytest
 
-from edgeproxy.dns import cache, forwarder, responder, upstreams
+from edgeproxy.dns import forwarder, responder
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab.dns.conftest import ADDRESS
 from tests.lab.dns.test_listeners import WEB, connect, packet, read_reply
 from tests.quick.dns.cluster import SVC, external, headless, many_addresses, slice_of, summary, values
 
 FIRST, SECOND = ["192.0.2.1"], ["192.0.2.2"]
-
-
-@pytest.fixture(autouse=True)
-def brisk(monkeypatch):
-    """Only pauses are shortened, never a time limit, which a busy machine would then overrun."""
-    monkeypatch.setattr(forwarder, "CHECK_INTERVAL", 0.05)
-    monkeypatch.setattr(upstreams, "PROBE_INTERVAL", 0.1)
-    monkeypatch.setattr(cache, "FAILURE_SECONDS", 0.1)
-    monkeypatch.setattr("edgeproxy.dns.server.DRAIN_SECONDS", 0)
-
-
-@pytest.fixture
-def patient(monkeypatch):
-    """No question is sent twice or given up on."""
-    monkeypatch.setattr(upstreams, "PATIENCE", 100)
-    monkeypatch.setattr(upstreams, "DEADLINE", 100)
+PATIENT = {"next_upstream": 100, "deadline": 100}  # No question is sent twice or given up on.
 
 
 def with_rcode(rcode):
@@ -43,8 +28,8 @@ def with_rcode(rcode):
     return behave
 
 
-def test_answers_and_denials_are_cached(serve, upstream, patient):
-    server = serve(upstreams=((outside := upstream()).address,))
+def test_answers_and_denials_are_cached(serve, upstream):
+    server = serve(upstreams=((outside := upstream()).address,), timings=PATIENT)
     outside.records["www.example.com", "CNAME"] = ["example.com."]
     for name in ("www.example.com", "WWW.Example.com"):
         reply = server.reply(name)
@@ -125,8 +110,8 @@ def test_a_truncated_reply_with_no_tcp_behind_it_is_a_failure(serve, upstream):
     assert serve(upstreams=(cut.address, good.address)).ask("example.com") == SECOND
 
 
-def test_identical_questions_in_flight_share_one_query(serve, upstream, host, patient):
-    server = serve(upstreams=((address := "127.0.0.54", 53),))
+def test_identical_questions_in_flight_share_one_query(serve, upstream, host):
+    server = serve(upstreams=((address := "127.0.0.54", 53),), timings=PATIENT)
     with host.socket(socket.AF_INET, socket.SOCK_DGRAM) as slow, connect(host, socket.SOCK_DGRAM) as client:
         slow.bind((address, 53))
         slow.settimeout(20)
@@ -204,8 +189,10 @@ def test_a_silent_upstream_goes_last_until_it_is_back(serve, upstream):
 
 
 @pytest.mark.parametrize("fault", ["silent", "SERVFAIL"])
-def test_stale_answers_come_without_waiting_out_the_upstream(serve, upstream, patient, fault):
-    server = serve(external("shop", "example.com"), upstreams=((outside := upstream(ttl=1)).address,))
+def test_stale_answers_come_without_waiting_out_the_upstream(serve, upstream, fault):
+    server = serve(
+        external("shop", "example.com"), upstreams=((outside := upstream(ttl=1)).address,), timings=PATIENT
+    )
     assert (server.ask("gone.test"), server.ask("example.com")) == ("NXDOMAIN", FIRST)
     outside.behave = with_rcode(dns.rcode.SERVFAIL) if fault == "SERVFAIL" else lambda *_: []
     wait_equal(lambda: server.reply("example.com").answer[0].ttl, 30)
@@ -223,19 +210,17 @@ def test_a_stale_answer_is_replaced_when_the_upstream_is_back(serve, upstream):
     wait_equal(lambda: server.ask("example.com"), SECOND)
 
 
-def test_a_dead_upstream_means_servfail_and_is_not_asked_again_at_once(serve, upstream, monkeypatch):
-    monkeypatch.setattr(upstreams, "DEADLINE", 0.2)
-    monkeypatch.setattr(cache, "FAILURE_SECONDS", 100)
+def test_a_dead_upstream_means_servfail_and_is_not_asked_again_at_once(serve, upstream):
     (dead := upstream()).go_silent()
-    server = serve(upstreams=(dead.address,))
+    server = serve(upstreams=(dead.address,), timings={"deadline": 0.2, "remember_failure": 100})
     assert server.ask("example.com") == server.ask("example.com", tcp=True) == "SERVFAIL"
     assert (server.stats.forwarded, server.stats.upstream_failures, server.stats.failures) == (1, 1, 2)
 
 
-def test_past_the_limits_in_flight_only_outside_names_suffer(serve, upstream, host, patient):
+def test_past_the_limits_in_flight_only_outside_names_suffer(serve, upstream, host):
     dead, site = upstream(), upstream(port=54)
     dead.go_silent()
-    server = serve(WEB, upstreams=(dead.address,), stub_domains={"com": (site.address,)})
+    server = serve(WEB, upstreams=(dead.address,), stub_domains={"com": (site.address,)}, timings=PATIENT)
     with ExitStack() as stack:
         client = stack.enter_context(connect(host, socket.SOCK_DGRAM))
 

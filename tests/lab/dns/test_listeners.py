@@ -119,8 +119,7 @@ def test_tcp_queries_may_be_pipelined_split_and_half_closed(serve, upstream, hos
         assert is_closed(sock)
 
 
-def test_a_slow_upstream_holds_up_no_later_query_on_the_connection(monkeypatch, serve, upstream, host):
-    monkeypatch.setattr("edgeproxy.dns.server.DRAIN_SECONDS", 0)
+def test_a_slow_upstream_holds_up_no_later_query_on_the_connection(serve, upstream, host):
     (dead := upstream()).go_silent()
     serve(WEB, upstreams=(dead.address,))
     with connect(host) as sock:
@@ -143,9 +142,8 @@ def test_a_reply_of_nearly_64_kib(serve):
     assert serve(*BIG).ask(f"big.{SVC}", tcp=True) == sorted(many_addresses(4000))
 
 
-def test_connections_past_the_limits_are_closed(serve, host, monkeypatch):
-    monkeypatch.setattr(tcp, "IDLE_SECONDS", 200)
-    server = serve(WEB)
+def test_connections_past_the_limits_are_closed(serve, host):
+    server = serve(WEB, timings={"tcp_idle": 200})
 
     def served(source):
         sock = stack.enter_context(connect(host, source=source))
@@ -163,9 +161,8 @@ def test_connections_past_the_limits_are_closed(serve, host, monkeypatch):
 
 
 @pytest.mark.parametrize("sent", [b"", b"\0", b"\0\x30half a query", b"\xff\xff", b"\0\0"])
-def test_idle_and_impossible_connections_are_closed(serve, host, monkeypatch, sent):
-    monkeypatch.setattr(tcp, "IDLE_SECONDS", 0.2)
-    serve()
+def test_idle_and_impossible_connections_are_closed(serve, host, sent):
+    serve(timings={"tcp_idle": 0.2})
     with connect(host) as sock:
         sock.sendall(sent)
         assert is_closed(sock)
@@ -173,7 +170,7 @@ def test_idle_and_impossible_connections_are_closed(serve, host, monkeypatch, se
 
 def test_what_was_taken_before_a_cancellation_is_still_answered(serve, upstream, host):
     (slow := upstream()).go_silent()
-    server = serve(WEB, upstreams=(slow.address,))
+    server = serve(WEB, upstreams=(slow.address,), timings={"drain": 2})
     with connect(host, socket.SOCK_DGRAM) as datagrams, connect(host) as stream:
         stream.sendall(framed(f"web.{SVC}"))
         assert read_reply(stream) == (1, ["10.96.0.20"])
@@ -194,9 +191,8 @@ def test_what_was_taken_before_a_cancellation_is_still_answered(serve, upstream,
         closed.result(20)
 
 
-def test_an_inherited_socket_is_served_for_a_while_then_released(serve, host, monkeypatch):
-    monkeypatch.setattr("edgeproxy.dns.server.LINGER_SECONDS", 0.5)
-    server = serve(WEB, start=False)
+def test_an_inherited_socket_is_served_for_a_while_then_released(serve, host):
+    server = serve(WEB, start=False, timings={"linger": 0.5})
     server.call(lambda: server.context.sockets.listen(socket.SOCK_DGRAM, "127.0.0.11", 53).close())
     with connect(host, socket.SOCK_DGRAM, "127.0.0.11") as sock:
         sock.send(packet(f"web.{SVC}"))
@@ -205,9 +201,8 @@ def test_an_inherited_socket_is_served_for_a_while_then_released(serve, host, mo
     wait_for(lambda: "127.0.0.11" not in host.run("ss", "-Hlntu"), "the release")
 
 
-def test_the_listeners_follow_the_address_of_kube_dns(serve, host, monkeypatch):
-    monkeypatch.setattr("edgeproxy.dns.server.LINGER_SECONDS", 0)
-    server = serve(WEB)
+def test_the_listeners_follow_the_address_of_kube_dns(serve, host):
+    server = serve(WEB, timings={"linger": 0})
     for address in ("127.0.0.11", "127.0.0.12"):
         server.put(kube_dns := Service("kube-system", "kube-dns", cluster_ips=(address,)))
         for over_tcp in (False, True):

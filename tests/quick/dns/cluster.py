@@ -10,6 +10,7 @@ from edgeproxy.cluster.records import KINDS, Endpoint, EndpointSlice, Namespace,
 from edgeproxy.dns.forwarder import Forwarder
 from edgeproxy.dns.responder import Responder
 from edgeproxy.dns.stats import DnsStats
+from edgeproxy.dns.timings import Timings
 from edgeproxy.dns.zone import Zone
 from edgeproxy.runtime.config import Config, DnsConfig
 from edgeproxy.runtime.context import State
@@ -81,7 +82,7 @@ class Answering(Cluster):
         super().__init__(*records, **settings)
         self.stats = DnsStats()
         self.zone = Zone(self.view, self.config.cluster_domain, self.config.stub_domains)
-        forwarder = Forwarder(self.config, self.context.problems, self.stats)
+        forwarder = Forwarder(self.config, self.context.problems, self.stats, Timings())
         self.responder = Responder(self.view, self.zone, forwarder, self.stats)
         self.responder.set_own_addresses(self.config.addresses)
 

@@ -58,7 +58,7 @@ def test_a_failure_is_remembered_briefly_and_not_against_new_upstreams():
     cache = Cache()
     cache.put(QUESTION, found(60), 0)
     cache.note_failure(QUESTION, 10)
-    assert (cache.failed_lately(QUESTION, 14), cache.failed_lately(QUESTION, 15)) == (True, False)
+    assert (cache.has_failed(QUESTION, since=9), cache.has_failed(QUESTION, since=10)) == (True, False)
     cache.expire(11)
-    assert not cache.failed_lately(QUESTION, 12)
+    assert not cache.has_failed(QUESTION, since=9)
     assert cache.get(QUESTION, 12).stale

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from edgeproxy.cluster.records import Endpoint, Namespace, Service, ServicePort
 from edgeproxy.dns import message as m
-from edgeproxy.dns import packed
 from edgeproxy.dns.cache import Cache
 from edgeproxy.dns.decode import read_query
 from edgeproxy.dns.encode import Reply, pack_query
+from edgeproxy.dns.packed import PackedReplies
 from edgeproxy.dns.reverse import addresses_of
 from edgeproxy.dns.zone import Referral, Zone
 from tests.quick.dns.cluster import SVC, Answering, external, headless, many_addresses, node, slice_of
@@ -143,9 +143,9 @@ def test_a_million_distinct_names_leave_memory_flat_and_push_out_no_service():
     assert hit in cluster.responder.packed.fixed
 
 
-def test_replies_of_all_kinds_share_one_bound(monkeypatch):
-    monkeypatch.setattr(packed, "MAX_BYTES", 100_000)
+def test_replies_of_all_kinds_share_one_bound():
     cluster = Answering(headless("db"), slice_of("db", *many_addresses(5)))
+    cluster.responder.packed = PackedReplies(max_bytes=100_000)
     query = pack_query(m.Question(m.name_of(f"db.{SVC}"), m.A))
     assert growth_after_warming(lambda n: cluster.responder.respond(query + b"%d" % n), 2000, 4000) < 2000
 
