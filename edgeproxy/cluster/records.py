@@ -85,7 +85,7 @@ class EndpointSlice(Struct, frozen=True, gc=False):
     ports: tuple[SlicePort, ...] = ()
     endpoints: tuple[Endpoint, ...] = ()
     group: str = ""  # The group of those endpoints that have no node.
-    changed_at: float = 0.0  # The controller's last-change-trigger-time, as Unix time.
+    changed_at: float = 0.0  # When the pod changed that caused this version, as Unix time. 0: unknown.
 
     @property
     def key(self) -> Key:

@@ -1,4 +1,8 @@
-"""From a scoped Service to its frontends. No I/O."""
+"""From a scoped Service to its frontends. No I/O.
+
+A frontend is one way to reach one port of a Service (at its ClusterIP, NodePort, external or load-balancer
+address), together with what happens to a new flow there.
+"""
 
 import ipaddress
 from collections.abc import Iterator, Mapping
@@ -128,7 +132,8 @@ def _port_frontends(
     def balance(targets: tuple[Target, ...], masquerade: Masquerade) -> Action:
         if targets:
             return Balance(targets, masquerade, service.affinity_seconds)
-        # As kube-proxy: silence if only the policy is in the way, so that a balancer tries another node.
+        # As kube-proxy: if only a Local policy rules the endpoints out, drop, so that the client's retry
+        # may reach another node through its load balancer.
         return Verdict.DROP if cluster else Verdict.REFUSE
 
     def frontend(address: str, number: int, action: Action, outside: Action | None = None) -> Frontend:
@@ -149,7 +154,8 @@ def _port_frontends(
 
     knows_pods = any(family_of(cidr) == family for cidr in setup.pod_cidrs)
     internal = endpoints.local() if service.internal_local else cluster
-    # This node uses an address that it holds as the source too, to which no other node could reply.
+    # When this node calls a ClusterIP that it holds itself, for DNS, that address is also the source. No
+    # other node could reply to it, so such a flow is masqueraded.
     otherwise = Masquerade.FROM_NODE if cluster_ip in setup.dns_addresses else Masquerade.NEVER
     yield frontend(
         cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else otherwise)
@@ -167,10 +173,10 @@ def _port_frontends(
         outside = balance(endpoints.local(), Masquerade.NEVER)
     if port.node_port:
         yield frontend(ANY_LOCAL, port.node_port, inside, outside)
-        # kube-proxy, if it runs too, would serve the port there to any source.
+        # A gateway address serves no NodePort. Refuse it there, or a kube-proxy beside us would serve it.
         ours = _of_family(gateways, family)
         if all((each.port, each.protocol) != (port.node_port, port.protocol) for each in service.ports):
-            for address in ours:  # As the youngest claim, it yields to a Service that has that port there.
+            for address in ours:  # Dated last, so that any Service with this port at that address wins.
                 yield structs.replace(frontend(address, port.node_port, Verdict.REFUSE), created="9999")
     if port.node_port and setup.localhost_node_ports and family == 4:
         onward = Balance((Target(LOCALHOST_SERVER, port.node_port),), Masquerade.NEVER)
@@ -180,15 +186,16 @@ def _port_frontends(
         ):
             yield structs.replace(frontend(address, port.node_port, action), allowed_sources=(source,))
 
-    # Such an address is often the node's own way to the cloud, which must not depend on our state.
-    strands = setup.in_group and not scoped.has_group_endpoint
+    # With no endpoint in the group, a load-balancer or external address is often how this node reaches the
+    # cloud. That must not depend on our state, so the node's own traffic is left alone.
+    remote_only = setup.in_group and not scoped.has_group_endpoint
     balanced = _of_family(gateways + service.load_balancer_ips, family)
     allowed = _allowed_sources(service, family, balanced, setup.own_addresses)
     for address in balanced + _of_family(service.external_ips, family):
         yield structs.replace(
             frontend(address, port.port, inside, outside),
             allowed_sources=allowed if address in balanced else None,
-            ignores_node=strands and address not in gateways,
+            ignores_node=remote_only and address not in gateways,
         )
 
 
@@ -200,7 +207,7 @@ def _of_family(addresses: tuple[str, ...], family: Family) -> list[str]:
 
 
 def can_be_served(address: str) -> bool:
-    """The API refuses the others as externalIPs, but not in a load balancer's status."""
+    """The API refuses these kinds of address as externalIPs, but accepts them in a load balancer's status."""
     parsed = ipaddress.ip_address(address)
     return not (parsed.is_loopback or parsed.is_unspecified or parsed.is_multicast)
 
@@ -215,6 +222,6 @@ def _allowed_sources(
     if not ranges:
         return None  # As kube-proxy: ranges of one family leave the other open.
     if any(ipaddress.ip_address(own) in each for own in own_addresses for each in ranges):
-        # A node that holds the address uses it as its source too.
+        # This node is allowed. If it holds the balancer's address, its own calls have that as their source.
         ranges |= {ipaddress.ip_network(address) for address in balanced}
     return tuple(map(str, ipaddress.collapse_addresses(ranges)))  # type: ignore[type-var]

@@ -1,4 +1,4 @@
-"""Follows the view, and works out which frontends have changed."""
+"""Follows the view, and works out which frontends have changed since the back ends were last told."""
 
 import time
 from collections.abc import Callable
@@ -58,7 +58,7 @@ class Planner:
             if scoped and serves_others and (check := check_for(scoped, self.setup.locality.node)):
                 self.checks[key] = check
         if not self.dirty:
-            self.dirty = set()  # A set never shrinks.
+            self.dirty = set()  # An emptied set keeps its memory.
 
     def take_changes(self) -> dict[Family, dict[Vip, Frontend | None]]:
         changes: dict[Family, dict[Vip, Frontend | None]] = {family: {} for family in FAMILIES}

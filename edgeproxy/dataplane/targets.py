@@ -22,7 +22,7 @@ class Locality(Struct, frozen=True):
     node_addresses: frozenset[str] = frozenset()  # Those of the cluster's nodes, which need no hop.
 
     def reaches(self, endpoint: Endpoint) -> bool:
-        """Where pods are unrouted, another node's pod address may well belong to a local stranger."""
+        """Where pods are unrouted, another node's pod needs a hop: its address may be a local pod's too."""
         node = endpoint.node
         return node in ("", self.node) or node in self.hops or endpoint.address in self.node_addresses
 

@@ -10,13 +10,13 @@ from edgeproxy.scope.tiers import Tier
 
 
 class Pool(Struct, frozen=True, gc=False):
-    """Endpoints of one slice that share their first admitting tier, and what probes say of them."""
+    """Endpoints that are treated alike: of one slice, in the same tier, and with the same probe results."""
 
-    tier: int  # An index into the scope's tiers.
+    tier: int  # The first of the scope's tiers that admits them, as an index.
     family: Family
     ports: tuple[SlicePort, ...]
     endpoints: tuple[Endpoint, ...]
-    dead: bool = False  # The endpoint as a whole: its node is dead, or every one of its ports.
+    dead: bool = False  # On all ports: their node is dead, or every port fails its probe.
     dead_ports: frozenset[int] = frozenset()  # TCP ports that fail their probes.
 
     def port_named(self, name: str, protocol: str) -> SlicePort | None:

@@ -33,7 +33,7 @@ class Policy(Struct, frozen=True):
 
 class Scope(Struct, frozen=True, gc=False):
     tiers: tuple[Tier, ...]
-    origin: str  # For people: what set it.
+    origin: str  # The annotation or flag that set it, in words, for `explain`.
     annotated: bool = False  # Set by the Service or its Namespace, so `--manage scoped` takes it.
     warnings: tuple[str, ...] = ()
 

@@ -72,7 +72,7 @@ def group_of(labels: dict[str, str], group_labels: tuple[str, ...]) -> str:
 
 
 def admits(tier: Tier, here: Place, there: Place) -> bool:
-    """An unknown Node is in no narrow tier: it may turn out to be anywhere."""
+    """Whether a node at `here` may use an endpoint at `there`. An unknown Node matches no group or label."""
     match tier.reach:
         case Reach.CLUSTER:
             return True

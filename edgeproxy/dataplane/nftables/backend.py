@@ -1,4 +1,28 @@
-"""Applies the nftables layout to the kernel."""
+"""Applies the nftables layout to the kernel.
+
+Theory of operation
+-------------------
+
+The Services table has three base chains, which the kernel calls, and each only jumps into the live
+*generation*: a complete set of chains and maps whose names share a prefix, such as `g7/`.
+
+`update` changes the live generation in place. It trusts that the kernel holds what was last written.
+
+`rewrite` trusts nothing. It runs at start, after someone else has changed the table, and after a refused
+update, and takes a generation through these states:
+
+    building   Numbered above every generation in the table, and filled in bounded transactions. No packet
+               reaches it. If the kernel refuses a step it is deleted, and the old one is still live.
+    live       One transaction points the base chains at it. A packet meets the old rules or the new, and
+               never neither.
+    retired    Its successor is live. It is read for its UDP VIPs, whose flows may be stale, and deleted.
+
+An agent that dies at any step leaves a live generation, and the next rewrite deletes all the others.
+
+Only the affinity set outlasts generations. It names endpoints by their IDs, so a rewrite first reads the old
+generation's IDs and gives each endpoint the same one again. Other releases read ours in the same way: the
+prefix, `/addresses`, `/node-ports` and the maps that `_inherit_ids` reads must keep their names and keys.
+"""
 
 import itertools
 import re
@@ -10,7 +34,7 @@ from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
-from edgeproxy.dataplane.nftables import elements, host_rules, layout, requests, tickets
+from edgeproxy.dataplane.nftables import elements, endpoint_ids, host_rules, layout, requests
 from edgeproxy.dataplane.nftables.elements import Generation
 from edgeproxy.dataplane.nftables.events import ForeignChanges
 from edgeproxy.dataplane.nftables.layout import Layout
@@ -31,7 +55,7 @@ class NftablesBackend:
         self._domain = _domain(family)
         self._nft, self._foreign = nft, foreign
         self._watched: set[str] = set()
-        self._live = Generation(Layout(family, 0, marks), tickets.Tickets())
+        self._live = Generation(Layout(family, 0, marks), endpoint_ids.EndpointIds())
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
@@ -46,7 +70,7 @@ class NftablesBackend:
             chains, sets = (
                 [name for name in names if not name.startswith(following.prefix)] for names in self._objects()
             )
-            fresh = Generation(following, self._inherit_tickets(sets, frontends))
+            fresh = Generation(following, self._inherit_ids(sets, frontends))
             self._change(fresh.layout.skeleton(pod_cidrs))
             for transaction in fresh.transactions((None, frontend) for frontend in frontends):
                 self._change(transaction)
@@ -105,7 +129,7 @@ class NftablesBackend:
             if not pending:  # Learn now, and not at the first Service, that this kernel lacks a feature.
                 script += "".join(map(trial.add_picker, layout.SAMPLE_PICKERS))
             changes = ((None, frontend) for frontend in pending[start : start + _TRIAL_BATCH])
-            script += "".join(Generation(trial, tickets.Tickets()).transactions(changes))
+            script += "".join(Generation(trial, endpoint_ids.EndpointIds()).transactions(changes))
             self._nft.change(trial.table, script + trial.hooks(), dry=True)
 
     def holds(self, frontends: Collection[Frontend]) -> bool:
@@ -163,13 +187,13 @@ class NftablesBackend:
         found = _UDP_VIP.findall(self._list_map(name))
         return [Vip(self._family, address, "udp", int(port)) for address, port in found]
 
-    def _inherit_tickets(self, sets: list[str], frontends: Collection[Frontend]) -> tickets.Tickets:
+    def _inherit_ids(self, sets: list[str], frontends: Collection[Frontend]) -> endpoint_ids.EndpointIds:
         inherited: dict[tuple[str, str], list[str]] = {}
         for name in sets:
             if "-sticky-" in name and name.count("/") == 1:
-                for place, found in tickets.parse_listing(self._list_map(name)).items():
+                for place, found in endpoint_ids.parse_listing(self._list_map(name)).items():
                     inherited.setdefault(place, []).extend(found)
-        book = tickets.Tickets()
+        book = endpoint_ids.EndpointIds()
         for frontend in frontends if inherited else ():
             book.inherit(frontend, elements.vip_key(frontend.vip), inherited)
         return book

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from edgeproxy.dataplane.marks import bits_of
 from edgeproxy.dataplane.model import Action, Balance, Change, Frontend, Target, Verdict, Vip
+from edgeproxy.dataplane.nftables.endpoint_ids import EndpointIds
 from edgeproxy.dataplane.nftables.layout import Layout, Picker, hop_set, slot_key
-from edgeproxy.dataplane.nftables.tickets import Tickets
 
 # libnftables takes about 2.7 KB for each element of a transaction, and a user namespace caps its size.
 MAX_ELEMENTS_AT_ONCE = 1000
@@ -65,9 +65,9 @@ def script(layout: Layout, verb: str, elements: Elements) -> str:
 class Generation:
     """Knows what a generation holds, given that every transaction that it made went through."""
 
-    def __init__(self, layout: Layout, tickets: Tickets) -> None:
+    def __init__(self, layout: Layout, ids: EndpointIds) -> None:
         self.layout = layout
-        self._tickets = tickets
+        self._ids = ids
         self._pickers: dict[Picker, str] = {}  # Those in the kernel, with their names.
         self._picker_users: Counter[Picker] = Counter()
         self._shared_users: Counter[tuple[str, str]] = Counter()
@@ -119,14 +119,12 @@ class Generation:
             return {Verdict.REFUSE: refuse, Verdict.DROP: "drop", Verdict.IGNORE: "accept"}[action]
         picker = _picker(frontend.vip, action, outside)
         name, targets = self._pickers[picker], action.targets
-        if picker.ticketed:
-            ticket_of: Callable[[Target], str] = lambda target: self._tickets.of(frontend, target)  # noqa: E731
-            elements[f"{name}/tickets"] = {
-                f"{key} . {slot_key(slot)}": ticket_of(each) for slot, each in enumerate(targets)
+        if picker.uses_ids:
+            id_of: Callable[[Target], str] = lambda target: self._ids.of(frontend, target)  # noqa: E731
+            elements[f"{name}/ids"] = {
+                f"{key} . {slot_key(slot)}": id_of(each) for slot, each in enumerate(targets)
             }
-            elements[name] = {
-                f"{key} . {ticket_of(each)}": f"{each.address} . {each.port}" for each in targets
-            }
+            elements[name] = {f"{key} . {id_of(each)}": f"{each.address} . {each.port}" for each in targets}
         else:
             elements[name] = {
                 f"{key} . {slot_key(slot)}": f"{each.address} . {each.port}"
@@ -141,7 +139,7 @@ class Generation:
         transaction: _Transaction,
         shared_before: dict[tuple[str, str], bool],
     ) -> None:
-        """Keep count of the users of what frontends share: pickers, tickets and some set elements."""
+        """Keep count of the users of what frontends share: pickers, ids and some set elements."""
         shared = [("cluster-ips", frontend.vip.address)] if frontend.is_cluster_ip else []
         shared += [("gateways", frontend.vip.address)] if frontend.is_gateway else []
         for outside, action in ((False, frontend.action), (True, frontend.outside)):
@@ -151,11 +149,11 @@ class Generation:
                 if picker not in self._pickers:
                     self._pickers[picker] = self.layout.name(picker)
                     transaction.prologue += self.layout.add_picker(picker)
-                if picker.ticketed:
-                    tickets = self._tickets.count(frontend, action, step)
+                if picker.uses_ids:
+                    ids = self._ids.count(frontend, action, step)
                     shared += [
-                        (hop_set(bit), ticket)
-                        for each, ticket in zip(action.targets, tickets, strict=True)
+                        (hop_set(bit), number)
+                        for each, number in zip(action.targets, ids, strict=True)
                         if each.hop
                         for bit in bits_of(self.layout.marks.of_hop(each.hop))
                     ]

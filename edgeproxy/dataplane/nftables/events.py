@@ -1,7 +1,7 @@
 """Hears of changes that others make to nftables.
 
-A socket filter keeps our own changes, which may be a hundred thousand
-messages, from ever leaving the kernel.
+The kernel announces every change, and our own may be a hundred thousand messages. A socket filter drops
+those before they leave the kernel.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ _BUFFER_BYTES = 2 << 20  # Holds a busy half second of kube-proxy's or a network
 
 
 class ForeignChanges:
-    """One serves both families, with one libnftables context, so neither takes the other for a stranger."""
+    """Both families share one, and one libnftables context, so that neither's writes count as foreign."""
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None

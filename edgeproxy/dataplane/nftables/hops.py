@@ -1,7 +1,7 @@
 """The rules that carry a flow to another node, as nft text. No I/O.
 
-A picker puts the hop into the flow's connection mark. These rules copy it to each packet for the time that
-it is routed. Linux before 6.13 cannot merge two marks in one step, so that goes bit by bit.
+The Services' rules put the hop into a flow's connection mark. These rules copy it to each packet's mark while
+the packet is routed. Linux before 6.13 cannot merge two marks in one step, so the copy goes bit by bit.
 """
 
 from edgeproxy.cluster.records import Family, family_of
@@ -43,8 +43,9 @@ def rules(family: Family, hops: HopRules, marks: Marks) -> dict[str, list[str]]:
                 for bit in bits_of(marks.hop_mask)
             ),
         ],
-        # The way back to a reply's source is the hop, and the way back to a client is not. A reply also
-        # inherits the outer packet's mark, which another program might save over ours.
+        # The reverse-path check looks up the route back to a packet's source. For a reply that route is the
+        # hop, so a reply gets the mark; for a request it is not, so "hop-after-nat" clears the mark. A reply
+        # also inherits the outer packet's mark, which another program might otherwise save over ours.
         "hop-reply": [f'{flagged} ct direction reply iifname "{HOP_LINK}" goto hop-copy'],
         "hop-after-nat": [f"meta mark & {marks.hop_flag:#x} != 0 {outbound} {unmark}"],
         "hop-before-routing": [f"{outbound} goto hop-copy"],

@@ -1,8 +1,8 @@
 """The chains, sets and maps of the Services table, as nft text. No I/O.
 
-Everything but the hooks and the affinity set belongs to a *generation*, named by a prefix such as `g7/`.
-A rewrite fills a new generation beside the live one, and then points the hooks at it. docs/architecture.md
-draws the packet path, and docs/machines.md lists what old kernels and old releases of nft cannot take.
+Everything but the base chains and the affinity set belongs to a generation, as backend.py explains.
+docs/architecture.md draws the packet path, and docs/machines.md lists what old kernels and old releases of
+nft cannot take.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,9 +20,9 @@ MAX_AFFINITIES = 262144  # Pairs of client and endpoint. Past it, further client
 # Ahead of kube-proxy's chains, at -100 and 100: the first translation of a flow is the one that counts.
 HOOKS = {"prerouting": -110, "output": -110, "postrouting": 90}
 
-# A frontend's targets are numbered, and a picker draws one of those *slots*. It keeps the number in the
-# packet's priority, the one scratch field that no network plugin has a claim on. It cannot look up the result
-# of `numgen` directly: a host's nft 0.9.8 aborts when it lists a map with a plain integer in its key.
+# A frontend's N targets fill the *slots* 0 to N-1, and each new flow takes a random slot. The slot's number
+# is put in the packet's priority, the one scratch field that no network plugin uses, and looked up from
+# there. A direct lookup would need a plain integer in a map's key, and the host's nft 0.9.8 aborts on that.
 _FIRST_SLOT = 0xED9E0000  # A traffic class that nobody is likely to have made.
 
 
@@ -31,7 +31,8 @@ def slot_key(slot: int) -> str:
 
 
 _HOP = "hop"
-# wg-quick drops a reset to its link's address, since that comes from the Service's. ICMP comes from the node.
+# wg-quick drops packets for its link's address that did not come through that link, unless this node is their
+# source. A TCP reset has the Service's address as its source, so there a refusal is sent as ICMP.
 _REFUSE_IN_A_VPN = 'meta oifkind "wireguard" reject; meta oifkind "tun" reject'
 
 
@@ -40,22 +41,26 @@ def nft_family(family: Family) -> str:
 
 
 def hop_set(bit: int) -> str:
-    """Its name, less the generation's."""
+    """The set of the endpoint IDs whose hop has this bit in its mark. The name lacks the generation."""
     return f"{_HOP}/{bit:#x}"
 
 
 class Picker(NamedTuple):
-    """A chain and its maps, shared by all frontends of one shape. Their number is not the Services'."""
+    """A load-balancing chain, with its maps: it picks one of `size` targets and translates the flow to it.
 
-    node_port: bool
-    outside: bool
+    Frontends that agree in all these fields share one picker, and differ only in its maps' elements. So
+    more Services mean more elements, but no more chains or rules.
+    """
+
+    node_port: bool  # Its maps' keys have no address.
+    outside: bool  # It serves `Frontend.outside`.
     masquerade: Masquerade
     size: int
     affinity_seconds: int
     hops: bool
 
     @property
-    def ticketed(self) -> bool:
+    def uses_ids(self) -> bool:
         return bool(self.affinity_seconds or self.hops)
 
 
@@ -193,7 +198,7 @@ class Layout:
             Masquerade.UNLESS_POD: f"{ip} saddr != @{self.prefix}pods {mark}",
             Masquerade.FROM_NODE: f"fib saddr type local {mark}",
         }[picker.masquerade]
-        if not picker.ticketed:
+        if not picker.uses_ids:
             self._sets[name] = f"typeof {key} : {ip} daddr . th dport;"
             return f"""
                 {self.declare([f"{self.prefix}pods", name])}
@@ -204,19 +209,18 @@ class Layout:
                     }}
                 }}
             """
-        # Here one choice feeds several lookups, and may be remembered. So the slot is exchanged for the
-        # target's *ticket*, which stays the same when other targets come and go.
+        # Affinity and hops need a name for the target that, unlike its slot, stays the same when other
+        # targets come and go. So the slot is first exchanged for the target's endpoint ID.
         client = f"{ip} saddr . meta priority"
-        take_ticket = f"meta priority set {key} map @{name}/tickets"
+        take_id = f"meta priority set {key} map @{name}/ids"
         maps = {
             name: f"typeof {key} : {ip} daddr . th dport;",
-            f"{name}/tickets": f"typeof {key} : meta priority;",
+            f"{name}/ids": f"typeof {key} : meta priority;",
         }
         recall = remember = take_hop = ""
         if picker.affinity_seconds:
             recall = "\n".join(
-                f"meta priority set {slot_key(slot)} {take_ticket}"
-                f" {client} @{AFFINITY_SET} goto {name}/deliver"
+                f"meta priority set {slot_key(slot)} {take_id} {client} @{AFFINITY_SET} goto {name}/deliver"
                 for slot in range(picker.size)
             )
             remember = f"update @{AFFINITY_SET} {{ {client} timeout {picker.affinity_seconds}s }}"
@@ -235,15 +239,16 @@ class Layout:
                 chain {name} {{
                     {masquerade}
                     {recall}
-                    {draw} {take_ticket} goto {name}/deliver
+                    {draw} {take_id} goto {name}/deliver
                 }}
             }}
         """
 
     def _hop_chain(self) -> str:
-        """Marks a flow and its first packet for the ticket's hop.
+        """Marks a flow and its first packet with the hop of the chosen endpoint.
 
-        A value from a map would replace all 32 bits, so each of ours has the set of tickets that need it.
+        A mark taken from a map would overwrite other programs' bits. So each of our bits is set by a rule
+        of its own, if the endpoint's ID is in that bit's set.
         """
         chain, others = f"{self.table} {self.prefix}{_HOP}", hex(all_but(self.marks.hop_mask))
         sets = {self.prefix + hop_set(bit): hex(bit) for bit in bits_of(self.marks.hop_mask)}
@@ -256,12 +261,12 @@ class Layout:
 
     def delete_picker(self, picker: Picker) -> str:
         name = self.name(picker)
-        chains = [name] + [f"{name}/deliver"] * picker.ticketed
-        maps = [name] + [f"{name}/tickets"] * picker.ticketed
+        chains = [name] + [f"{name}/deliver"] * picker.uses_ids
+        maps = [name] + [f"{name}/ids"] * picker.uses_ids
         return self.delete(chains, maps)
 
     def delete(self, chains: Sequence[str], sets: Sequence[str]) -> str:
-        """Rules hold sets, and verdict maps hold chains, so the order matters."""
+        """Rules refer to sets, and verdict maps to chains. Nothing can be deleted while it is referred to."""
         return "".join(
             [f"flush chain {self.table} {name}\n" for name in chains]
             + [f"delete set {self.table} {name}\n" for name in sets]
