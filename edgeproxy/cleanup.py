@@ -8,6 +8,7 @@ from edgeproxy.dataplane import backends, forward_policy, localhost
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import arp
 from edgeproxy.dataplane.model import DNS_LINK, LOCALHOST_LINK
+from edgeproxy.dataplane.sweeper import UNSWEPT_FILE
 from edgeproxy.dns.ports import GAVE_WAY_FILE
 from edgeproxy.host import capabilities, links
 from edgeproxy.runtime.errors import FatalError
@@ -15,7 +16,7 @@ from edgeproxy.runtime.state_lock import StateLock
 from edgeproxy.site import cleanup as site
 
 # The folder may be shared with something else, so only the agent's own files go.
-_OWN_FILES = ("cache*", "admin.sock*", "handover.sock", GAVE_WAY_FILE)
+_OWN_FILES = ("cache*", "admin.sock*", "handover.sock", GAVE_WAY_FILE, UNSWEPT_FILE)
 
 
 def remove_all(state_dir: Path) -> Iterator[str]:

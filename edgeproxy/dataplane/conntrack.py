@@ -1,104 +1,139 @@
-"""Deletes stale flows from the connection tracker, through pyroute2."""
+"""Deletes stale flows from the connection tracker, by ctnetlink. Every call blocks.
 
-import asyncio
-import gc
+A node may track hundreds of thousands of flows, of which a change concerns a few. So the kernel is asked to
+leave out other protocols and ports, and only a flow to one of the changed VIPs is decoded. The dump is read
+one datagram at a time, so memory does not grow with the table.
+"""
+
+import errno
+import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from ipaddress import ip_address, ip_network
-from typing import Any
 
-from pyroute2 import NetlinkError
-from pyroute2.netlink import NETLINK_NETFILTER, NLM_F_ACK, NLM_F_REQUEST
-from pyroute2.netlink.nfnetlink.nfctsocket import AsyncNFCTSocket, NFCTAttrTuple, nfct_msg
-
-from edgeproxy.cluster.records import Family
+from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import TUNNEL_RANGES, Vip
+from edgeproxy.dataplane.model import ANY_LOCAL, TUNNEL_RANGES, Vip
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
-from edgeproxy.host.netlink import Netlink
+from edgeproxy.host import netlink
+from edgeproxy.host.netlink import pack, u32
+from edgeproxy.runtime.tasks import check_cancelled
 
-_DELETE = 1 << 8 | 2  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_DELETE
-_SEEN_REPLY = 2  # IPS_SEEN_REPLY
+# linux/netlink.h and linux/netfilter/nfnetlink_conntrack.h
+_NETLINK_NETFILTER, _NESTED = 12, 0x8000
+_ENTRY, _GET, _DELETE = 0x100, 0x101, 0x102
+_ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 2, 3, 8, 12, 18, 25, 26
+_TUPLE_PROTO, _PROTO_NUMBER, _PROTO_DST_PORT = 2, 1, 3
+_FILTER_ORIGINAL, _BY_PROTOCOL, _BY_DST_PORT = 1, 1 << 3, 1 << 5
+_SEEN_REPLY = 2
+
+# Source, destination, protocol, source port and destination port, less their attributes' headers. The kernel
+# always writes a tuple in this order, and starts each entry with the original one.
+_TUPLES = {4: struct.Struct("!8x4s4x4s8xB7xH6xH"), 6: struct.Struct("!8x16s4x16s8xB7xH6xH")}
+_FIRST_TUPLE_AT = 8
+
+_DOMAINS = {4: socket.AF_INET, 6: socket.AF_INET6}
+_PROTOCOLS = {"udp": socket.IPPROTO_UDP, "tcp": socket.IPPROTO_TCP}  # UDP first: its flows never end.
 _TUNNELS = {family: ip_network(cidr) for family, cidr in TUNNEL_RANGES.items()}
-_PROTOCOLS = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
-# Each dump walks the kernel's whole table, but parsing an entry here costs far more than skipping it there.
-_MAX_DUMPS_BY_PORT = 8
+_MAX_DUMPS_BY_PORT = 4  # Each walks the kernel's whole table. For more ports, one dump serves them all.
+_DELETES_AT_ONCE = 64  # Each may bring an error message, and all must fit in the socket's buffer.
 
 
 def delete_stale(sweep: Sweep, marks: Marks) -> int:
-    """Return how many flows went. It blocks, so call it in a thread."""
-    try:
-        with _cycles_collected():
-            families = {vip.family for vip in sweep.vips}
-            return sum(asyncio.run(_sweep_family(sweep, family, marks)) for family in families)
-    except NetlinkError as error:
-        raise OSError(error.code, error.args[-1]) from error
-
-
-@contextmanager
-def _cycles_collected() -> Iterator[None]:
-    """pyroute2's sockets and messages form cycles that hold large buffers.
-
-    The collector counts objects, not bytes, and would let 50 MiB of them pile up. A full collection holds up
-    DNS for as long as the cluster is large, so it runs only if some of them may have grown old meanwhile.
-    """
-
-    def agings() -> int:
-        return sum(generation["collections"] for generation in gc.get_stats()[1:])
-
-    before = agings()
-    try:
-        yield
-    finally:
-        gc.collect(1 if agings() == before else 2)
-
-
-def _filters(sweep: Sweep, family: Family, domain: int) -> Iterator[dict[str, Any]]:
-    vips = [vip for vip in sweep.vips if vip.family == family]
-    ports = {vip.port for vip in vips if vip.protocol == "udp"}
-    for port in ports if len(ports) <= _MAX_DUMPS_BY_PORT else (None,):
-        yield {"tuple_orig": NFCTAttrTuple(family=domain, proto=socket.IPPROTO_UDP, dport=port)}
-    if any(vip.protocol == "tcp" for vip in vips):
-        yield {"status": 0, "status_mask": _SEEN_REPLY}
-
-
-async def _sweep_family(sweep: Sweep, family: Family, marks: Marks) -> int:
-    domain = socket.AF_INET6 if family == 6 else socket.AF_INET
-    deleted = 0
-    async with AsyncNFCTSocket(nfgen_family=domain) as reader:
-        with Netlink(NETLINK_NETFILTER) as deleter:
-            for wanted in _filters(sweep, family, domain):
-                async for entry in await reader.dump(**wanted):
-                    asked = NFCTAttrTuple.from_netlink(domain, entry.get_attr("CTA_TUPLE_ORIG"))
-                    if asked.proto in _PROTOCOLS and sweep.is_stale(_flow(entry, asked, family, marks)):
-                        deleted += _delete(deleter, entry, asked)
+    """Return how many flows went."""
+    deleted, batch = 0, []
+    with netlink.open_socket(_NETLINK_NETFILTER) as deleter:
+        deleter.setblocking(False)
+        for protocol in _PROTOCOLS:
+            for family in FAMILIES:
+                vips = [vip for vip in sweep.vips if vip.family == family and vip.protocol == protocol]
+                for entry in _entries_for(vips, family, protocol):
+                    if sweep.is_stale(_flow(entry, family, protocol, marks)):
+                        batch.append(_deletion(entry, family))
+                    if len(batch) == _DELETES_AT_ONCE:
+                        deleted += _flush(deleter, batch)
+                deleted += _flush(deleter, batch)
     return deleted
 
 
-def _flow(entry: Any, asked: Any, family: Family, marks: Marks) -> Flow:
-    reply = NFCTAttrTuple.from_netlink(asked.family, entry.get_attr("CTA_TUPLE_REPLY"))
-    hop = marks.hop_of(entry.get_attr("CTA_MARK") or 0)
+def _entries_for(vips: Collection[Vip], family: Family, protocol: str) -> Iterator[dict[int, bytes]]:
+    """The attributes of each flow that may have been addressed to one of these."""
+    addressed = {(socket.inet_pton(_DOMAINS[family], vip.address), vip.port) for vip in vips if vip.address}
+    node_ports = {vip.port for vip in vips if vip.address == ANY_LOCAL}
+    ports = {vip.port for vip in vips}
+    read_tuple, wanted = _TUPLES[family].unpack_from, _PROTOCOLS[protocol]
+    for only_port in ports if len(ports) <= _MAX_DUMPS_BY_PORT else (None,):
+        for body in _dump(_request(_GET, netlink.DUMP, family, _filter(protocol, only_port))):
+            _, address, number, _, port = read_tuple(body, _FIRST_TUPLE_AT)
+            if number == wanted and (port in node_ports or (address, port) in addressed):
+                yield netlink.unpack(body[4:])
+
+
+def _filter(protocol: str, port: int | None) -> dict[int, bytes]:
+    """It only saves work. Linux ignores the tuple before 5.8, and the status before 5.15."""
+    fields, flags = {_PROTO_NUMBER: bytes([_PROTOCOLS[protocol]])}, _BY_PROTOCOL
+    if port is not None:
+        fields[_PROTO_DST_PORT], flags = port.to_bytes(2), flags | _BY_DST_PORT
+    unreplied = {_STATUS: bytes(4), _STATUS_MASK: _SEEN_REPLY.to_bytes(4)}
+    return {
+        _ORIGINAL | _NESTED: pack({_TUPLE_PROTO | _NESTED: pack(fields)}),
+        _FILTER | _NESTED: pack({_FILTER_ORIGINAL: u32(flags)}),
+        **(unreplied if protocol == "tcp" else {}),
+    }
+
+
+def _dump(request: bytes) -> Iterator[bytes]:
+    with netlink.open_socket(_NETLINK_NETFILTER) as reader:
+        reader.send(request)
+        while True:
+            check_cancelled()
+            for message in netlink.receive(reader):
+                if message.kind != _ENTRY:
+                    _raise_error(message)
+                    return
+                yield message.body
+
+
+def _flow(entry: dict[int, bytes], family: Family, protocol: str, marks: Marks) -> Flow:
+    _, asked_for, _, _, asked_port = _TUPLES[family].unpack_from(entry[_ORIGINAL])
+    server, client, _, server_port, _ = _TUPLES[family].unpack_from(entry[_REPLY])
+    mark = int.from_bytes(entry.get(_MARK, b""))
+    takes_hop = mark & marks.hop_flag and ip_address(client) in _TUNNELS[family]  # Else it is another's mark.
     return Flow(
-        Vip(family, asked.daddr, _PROTOCOLS[asked.proto], asked.dport),
-        reply.saddr,
-        reply.sport,
-        hop=hop if hop and ip_address(reply.daddr) in _TUNNELS[family] else 0,  # Else the mark is another's.
-        replied=bool(entry.get_attr("CTA_STATUS") & _SEEN_REPLY),
+        Vip(family, socket.inet_ntop(_DOMAINS[family], asked_for), protocol, asked_port),
+        socket.inet_ntop(_DOMAINS[family], server),
+        server_port,
+        hop=marks.hop_of(mark) if takes_hop else 0,
+        replied=bool(int.from_bytes(entry[_STATUS]) & _SEEN_REPLY),
     )
 
 
-def _delete(deleter: Netlink, entry: Any, asked: Any) -> bool:
-    """It must not await: pyroute2 would meanwhile read the whole dump ahead, into memory."""
-    # With the id, a newer flow that has taken the same ports is spared.
-    message = nfct_msg.create_from(
-        tuple_orig=asked, id=entry.get_attr("CTA_ID"), zone=entry.get_attr("CTA_ZONE")
-    )
-    message["nfgen_family"] = asked.family
-    message["header"].update(type=_DELETE, flags=NLM_F_REQUEST | NLM_F_ACK)
-    message.encode()
-    try:
-        deleter.exchange(bytes(message.data))
-    except FileNotFoundError:
-        return False
-    return True
+def _deletion(entry: dict[int, bytes], family: Family) -> bytes:
+    """With the id, a newer flow that has taken the same ports is spared."""
+    identity = {kind: entry[kind] for kind in (_ID, _ZONE) if kind in entry}
+    return _request(_DELETE, 0, family, {_ORIGINAL | _NESTED: entry[_ORIGINAL], **identity})
+
+
+def _flush(deleter: socket.socket, batch: list[bytes]) -> int:
+    """Send and empty the batch, and return how many flows went. Only a failure gets an answer, at once."""
+    deleted = len(batch)
+    if batch:
+        deleter.send(b"".join(batch))
+        batch.clear()
+    with suppress(BlockingIOError):
+        while True:
+            for message in netlink.receive(deleter):
+                deleted -= 1
+                _raise_error(message, unless=errno.ENOENT)  # The flow has ended meanwhile.
+    return deleted
+
+
+def _request(kind: int, flags: int, family: Family, attributes: dict[int, bytes]) -> bytes:
+    return netlink.request(kind, flags, struct.pack("B3x", _DOMAINS[family]) + pack(attributes))
+
+
+def _raise_error(message: netlink.Message, unless: int = 0) -> None:
+    if (code := -struct.unpack_from("i", message.body)[0]) not in (0, unless):
+        raise OSError(code, os.strerror(code))

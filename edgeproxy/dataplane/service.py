@@ -55,7 +55,7 @@ class Dataplane:
         self._wakeup = Wakeup()
         self._planner = Planner(context, self._wakeup)
         self._marks = Marks(context.config.proxy.mark_mask)
-        self._sweeper = Sweeper(self._planner.claims, host, context.problems, self._marks)
+        self._sweeper = Sweeper(context, host, self._planner.claims.holders)
         self._checker = PathChecker()
         self.dns = DnsPath(context, host, lambda: self._planner.setup, self._checker, self._wakeup)
         self._health_checks = HealthChecks(context, lambda: self.healthy)
@@ -135,7 +135,7 @@ class Dataplane:
                     "rules": self._keep_rules(),
                     "drift": self._watch_for_drift(),
                     "dns path": self.dns.run(),
-                    "conntrack": self._sweeper.run(),
+                    "conntrack": self._sweeper.run(self.progress.tried),
                     "health-checks": self._health_checks.run(),
                     "forward-policy": self._forward_policy.run(lambda: self.programmed),
                     "localhost": self._localhost.run(),

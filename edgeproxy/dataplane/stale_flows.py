@@ -1,7 +1,10 @@
 """Which tracked flows must go after the rules have changed. No I/O."""
 
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from edgeproxy.dataplane.model import ANY_LOCAL, DnsListener, Frontend, Verdict, Vip
 
@@ -14,11 +17,12 @@ class Flow(NamedTuple):
     replied: bool
 
 
-class Sweep(NamedTuple):
+class Sweep(Struct):
     vips: Mapping[Vip, Frontend | None]  # Those to check, and what each leads to now.
     local_addresses: Collection[str]
     listeners: Collection[DnsListener] = ()  # Those whose flows are tracked.
     rearranged: Collection[Vip] = ()  # Their VIPs at which some client should now go elsewhere.
+    _allowed: dict[Vip, set[tuple[str, int, int]]] = {}  # Built for a VIP when its first flow is met.
 
     def is_stale(self, flow: Flow) -> bool:
         vip = flow.vip
@@ -36,9 +40,7 @@ class Sweep(NamedTuple):
             return frontend is not None and frontend.action is not Verdict.IGNORE
         if frontend is None or frontend.action is Verdict.IGNORE:
             return vip.protocol == "udp"
-        allowed = frontend.lingering + tuple(
-            target for each in frontend.balances() for target in each.targets
-        )
-        return not any(
-            (each.address, each.port, each.hop) == (flow.address, flow.port, flow.hop) for each in allowed
-        )
+        if vip not in self._allowed:
+            targets = chain(frontend.lingering, *(each.targets for each in frontend.balances()))
+            self._allowed[vip] = {(each.address, each.port, each.hop) for each in targets}
+        return (flow.address, flow.port, flow.hop) not in self._allowed[vip]

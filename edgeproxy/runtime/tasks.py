@@ -1,11 +1,13 @@
 """Named tasks whose death is noticed."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_worker = threading.local()  # In a worker thread, `cancelled` is the event of its current call.
 
 
 class TaskEndedError(RuntimeError):
@@ -46,13 +48,32 @@ class Wakeup:
 
 
 async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
-    """Like asyncio.to_thread, but a cancellation waits for the work: no write outlives its owner."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    """Like asyncio.to_thread, but a cancellation waits for the work: no write outlives its owner.
+
+    Long work keeps that wait short by calling `check_cancelled` between its steps.
+    """
+    cancelled = threading.Event()
+
+    def call() -> _T:
+        _worker.cancelled = cancelled
+        try:
+            return work(*arguments)
+        finally:
+            del _worker.cancelled
+
+    future = asyncio.get_running_loop().run_in_executor(None, call)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
+        cancelled.set()
         await _outlast([future])
         raise
+
+
+def check_cancelled() -> None:
+    """End the work of `in_thread` here if its caller has been cancelled. Elsewhere it does nothing."""
+    if hasattr(_worker, "cancelled") and _worker.cancelled.is_set():
+        raise asyncio.CancelledError
 
 
 async def _outlast(futures: Sequence[asyncio.Future[Any]]) -> None:

@@ -5,13 +5,13 @@ that waits is from that address. IPv6 does neither. The sysctls that would stop 
 """
 
 import shutil
-import subprocess
 from contextlib import suppress
 from typing import NamedTuple
 
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.nftables.library import Nft
+from edgeproxy.runtime import programs
 
 _NFPROTO_ARP, _TABLE = 3, "edgeproxy"
 _CHAINS = {"INPUT": "EDGEPROXY-INPUT", "OUTPUT": "EDGEPROXY-OUTPUT"}
@@ -101,9 +101,6 @@ def _arptables(*arguments: str) -> str:
     ):
         raise BackendError("arptables-legacy is missing: install the package arptables")
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        return programs.run([program, *arguments], _TIMEOUT_SECONDS)
+    except OSError as error:
         raise BackendError(str(error)) from error
-    if done.returncode:
-        raise BackendError(" ".join(done.stderr.split())[:200])
-    return done.stdout

@@ -70,7 +70,8 @@ class IptablesBackend:
         trial.apply((None, frontend) for frontend in frontends)
         chains = trial.all_chains()
         self._tools.restore(hooks.script("nat", chains).replace(PREFIX, _TRIAL_PREFIX))
-        self._tools.restore(hooks.script("nat", {}, chains).replace(PREFIX, _TRIAL_PREFIX))
+        with suppress(BackendError):  # Those of an interrupted trial may call them. A rewrite removes all.
+            self._tools.restore(hooks.script("nat", {}, chains).replace(PREFIX, _TRIAL_PREFIX))
 
     def holds(self, frontends: Collection[Frontend]) -> bool:
         if self._tree is None:
@@ -115,9 +116,8 @@ class IptablesBackend:
         script = ""
         for name in {**wanted, **saved}:
             chains = saved.get(name, {})
-            owned = [
-                each for each in chains if each.startswith(PREFIX) and each.startswith(HOST_PREFIX) == host
-            ]
+            ours = (each for each in chains if each.startswith((PREFIX, _TRIAL_PREFIX)))
+            owned = [each for each in ours if each.startswith(HOST_PREFIX) == host]
             script += hooks.replace_script(name, wanted.get(name, Table({}, [])), chains, owned)
         if script:
             self._tools.restore(script)

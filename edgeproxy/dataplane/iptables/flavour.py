@@ -4,7 +4,6 @@ The kernel runs both, and a drop in either is final. So an ACCEPT of ours opens 
 is written in the same flavour.
 """
 
-import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -12,6 +11,7 @@ from edgeproxy.cluster.records import FAMILIES
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables.chains import PREFIX
 from edgeproxy.dataplane.iptables.tools import Tools
+from edgeproxy.runtime import programs
 
 FLAVOURS = ("nft", "legacy")
 
@@ -52,7 +52,7 @@ def _saved(flavour: str) -> str:
 
 def _of_default_program() -> tuple[str, str]:
     """Outside a container, this is the host's own."""
-    version = b""
+    version = ""
     with suppress(OSError):
-        version = subprocess.run(["iptables", "--version"], capture_output=True).stdout
-    return "legacy" if b"(legacy)" in version else "nft", "the host's rules show no preference"
+        version = programs.run(["iptables", "--version"], seconds=30)
+    return "legacy" if "(legacy)" in version else "nft", "the host's rules show no preference"

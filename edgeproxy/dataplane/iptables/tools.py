@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 from typing import TypeAlias
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.runtime import programs
 
 _TIMEOUT_SECONDS = 120
 _LOCK_WAIT_SECONDS = 5
@@ -43,19 +43,9 @@ class Tools:
 
     def _run(self, command: list[str], stdin: str) -> str:
         try:
-            done = subprocess.run(
-                command,
-                input=stdin,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_TIMEOUT_SECONDS,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise BackendError(f"{command[0]}: {error}") from error
-        if done.returncode:
-            raise BackendError(" ".join(done.stderr.split())[:400] or f"{command[0]} failed")
-        return done.stdout
+            return programs.run(command, _TIMEOUT_SECONDS, stdin)
+        except OSError as error:
+            raise BackendError(str(error)) from error
 
 
 def parse(saved: str) -> dict[str, Chains]:

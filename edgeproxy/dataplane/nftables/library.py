@@ -6,6 +6,7 @@ import re
 from functools import cache
 
 from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.runtime.tasks import check_cancelled
 
 ANCHOR_SET = "anchor"
 
@@ -57,6 +58,7 @@ class Nft:
         return self._run(f"list map {table} {name}", dry=False)
 
     def _run(self, script: str, dry: bool) -> str:
+        check_cancelled()  # Between two transactions, the kernel's rules are whole.
         library, context = self._library, self._context
         library.nft_ctx_set_dry_run(context, dry)
         failed = library.nft_run_cmd_from_buffer(context, script.encode())
