@@ -8,8 +8,9 @@ from contextlib import suppress
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import accepts
+from edgeproxy.dataplane.iptables.chains import Chains
 from edgeproxy.dataplane.iptables.flavour import FLAVOURS
-from edgeproxy.dataplane.iptables.tools import Chains, Tools
+from edgeproxy.dataplane.iptables.tools import Tools
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Balance, Frontend, Vip
 from edgeproxy.dataplane.nftables import requests

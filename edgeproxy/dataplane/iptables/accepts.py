@@ -7,8 +7,8 @@ after the host's own rules, and override only its default.
 import re
 from collections.abc import Collection
 
-from edgeproxy.dataplane.iptables import hooks, tools
-from edgeproxy.dataplane.iptables.chains import masquerade_bit
+from edgeproxy.dataplane.iptables import hooks
+from edgeproxy.dataplane.iptables.chains import Chains, masquerade_bit
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, Vip
 
@@ -19,7 +19,7 @@ BUILT_IN = ("FORWARD", "INPUT")
 _CATCH_ALL = re.compile(r'(-m comment --comment ("[^"]*"|\S+) )?-j (DROP|REJECT( --reject-with \S+)?)')
 
 
-def rules(unmasqueraded: Collection[Vip], health_check_ports: Collection[int], marks: Marks) -> tools.Chains:
+def rules(unmasqueraded: Collection[Vip], health_check_ports: Collection[int], marks: Marks) -> Chains:
     """By built-in chain. A flow that keeps its source has no mark, and is known by what it asked for."""
 
     def asked_for(vip: Vip) -> str:
@@ -40,10 +40,10 @@ def rules(unmasqueraded: Collection[Vip], health_check_ports: Collection[int], m
     }
 
 
-def script(wanted: tools.Chains, saved: str, rewrite: bool) -> str:
+def script(wanted: Chains, saved: str, rewrite: bool) -> str:
     """What makes the filter table right, given its `iptables-save`. `rewrite` trusts none of our rules."""
-    table = tools.parse(saved).get("filter", {})
-    written: tools.Chains = {}
+    table = hooks.parse(saved).get("filter", {})
+    written: Chains = {}
     deleted, hooking = [], []
     for built_in in BUILT_IN:
         chain, present = PREFIX + built_in, table.get(built_in, [])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import hooks, host_rules, tools, tree
-from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, Chains
 from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
@@ -37,7 +37,7 @@ class IptablesBackend:
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         self._tree, fresh = None, tree.Tree(self._family, pod_cidrs, self._marks)
         fresh.apply((None, frontend) for frontend in frontends)
-        saved = tools.parse(self._tools.save())
+        saved = hooks.parse(self._tools.save())
         self._replace(_service_tables(fresh, self._marks), saved, host=False)
         self._tree = fresh
         rules = (
@@ -58,7 +58,7 @@ class IptablesBackend:
 
     def write_host_rules(self, rules: HostRules) -> None:
         self._host_tables, wanted = {}, host_rules.tables(self._family, rules, self._marks)
-        self._replace(wanted, tools.parse(self._tools.save()), host=True)
+        self._replace(wanted, hooks.parse(self._tools.save()), host=True)
         self._host_tables = wanted
 
     def rewrites_ports(self) -> bool:
@@ -80,7 +80,7 @@ class IptablesBackend:
             name: rules for frontend in frontends for name, rules in self._tree.chains_of(frontend).items()
         }
         try:
-            return _found({"nat": Table(chains, _NAT_HOOKS)}, tools.parse(self._tools.save()))
+            return _found({"nat": Table(chains, _NAT_HOOKS)}, hooks.parse(self._tools.save()))
         except BackendError:
             return False
 
@@ -91,7 +91,7 @@ class IptablesBackend:
             seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else requests.generation()
             if seen == self._last_seen:
                 return False
-            tables = tools.parse(saved or self._tools.save())
+            tables = hooks.parse(saved or self._tools.save())
         except BackendError:
             return False  # Another program may hold the lock. The next check will tell.
         intact = _found(self._host_tables, tables) and (
@@ -103,7 +103,7 @@ class IptablesBackend:
     def remove(self) -> list[str]:
         self._tree, self._host_tables, saved = None, {}, {}
         with suppress(BackendError):  # The kernel lacks this flavour, so it has no rules of it either.
-            saved = tools.parse(self._tools.save())
+            saved = hooks.parse(self._tools.save())
         removed = []
         for name, chains in saved.items():
             if ours := [chain for chain in chains if chain.startswith((PREFIX, _TRIAL_PREFIX))]:
@@ -111,7 +111,7 @@ class IptablesBackend:
                 removed.append(f"{len(ours)} chains of {self._tools.name}'s table {name}")
         return removed
 
-    def _replace(self, wanted: Mapping[str, Table], saved: dict[str, tools.Chains], host: bool) -> None:
+    def _replace(self, wanted: Mapping[str, Table], saved: dict[str, Chains], host: bool) -> None:
         """Replace either the host's chains or the Services'."""
         script = ""
         for name in {**wanted, **saved}:
@@ -128,7 +128,7 @@ def _service_tables(chains: tree.Tree, marks: Marks) -> dict[str, Table]:
     return {"filter": host_rules.services_filter(marks), "nat": Table(chains.all_chains(), _NAT_HOOKS)}
 
 
-def _found(wanted: Mapping[str, Table], saved: dict[str, tools.Chains]) -> bool:
+def _found(wanted: Mapping[str, Table], saved: dict[str, Chains]) -> bool:
     return all(
         all(hooks.is_hooked(hook, saved.get(name, {})) for hook in table.hooks)
         and all(

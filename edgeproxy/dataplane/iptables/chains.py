@@ -8,18 +8,12 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from edgeproxy.dataplane.iptables.tools import Chains
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import (
-    Action,
-    Balance,
-    Frontend,
-    Masquerade,
-    Target,
-    Verdict,
-    Vip,
-)
+from edgeproxy.dataplane.model import Action, Balance, Frontend, Masquerade, Target, Verdict, Vip
+
+Chains: TypeAlias = dict[str, list[str]]  # Each chain's rules, without "-A NAME ".
 
 PREFIX = "EDGEPROXY-"
 HOST_PREFIX = f"{PREFIX}NODE-"  # For the chains that belong to no Service.

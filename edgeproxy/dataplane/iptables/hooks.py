@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX
-from edgeproxy.dataplane.iptables.tools import Chains
+from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, Chains
 from edgeproxy.dataplane.iptables.tree import SERVICES
 
 # What a rule matches and where it leads. iptables-save words the rest in its own way, version by version.
@@ -28,6 +27,21 @@ class Table(NamedTuple):
 
     chains: Chains
     hooks: list[Hook]
+
+
+def parse(saved: str) -> dict[str, Chains]:
+    """The tables in the output of `iptables-save`."""
+    tables: dict[str, Chains] = {}
+    chains: Chains = {}
+    for line in saved.splitlines():
+        if line.startswith("-A "):
+            name, _, rule = line[3:].partition(" ")
+            chains.setdefault(name, []).append(rule)
+        elif line.startswith(":"):
+            chains[line[1:].partition(" ")[0]] = []
+        elif line.startswith("*"):
+            chains = tables.setdefault(line[1:], {})
+    return tables
 
 
 def same_rules(ours: list[str], saved: list[str] | None) -> bool:

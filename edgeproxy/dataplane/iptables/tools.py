@@ -3,7 +3,6 @@
 import os
 import shutil
 from pathlib import Path
-from typing import TypeAlias
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
@@ -11,8 +10,6 @@ from edgeproxy.runtime import programs
 
 _TIMEOUT_SECONDS = 120
 _LOCK_WAIT_SECONDS = 5
-
-Chains: TypeAlias = dict[str, list[str]]  # Each chain's rules, without "-A NAME ".
 
 
 class Tools:
@@ -46,17 +43,3 @@ class Tools:
             return programs.run(command, _TIMEOUT_SECONDS, stdin)
         except OSError as error:
             raise BackendError(str(error)) from error
-
-
-def parse(saved: str) -> dict[str, Chains]:
-    tables: dict[str, Chains] = {}
-    chains: Chains = {}
-    for line in saved.splitlines():
-        if line.startswith("-A "):
-            name, _, rule = line[3:].partition(" ")
-            chains.setdefault(name, []).append(rule)
-        elif line.startswith(":"):
-            chains[line[1:].partition(" ")[0]] = []
-        elif line.startswith("*"):
-            chains = tables.setdefault(line[1:], {})
-    return tables

@@ -4,7 +4,6 @@ iptables can only walk a list. So vips hang in a tree, two levels of sixteen bra
 address, or by ranges of a NodePort: at 5,000 Services a packet meets some 40 rules.
 """
 
-import socket
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -13,8 +12,7 @@ from typing import TypeAlias
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.iptables import chains
-from edgeproxy.dataplane.iptables.chains import PREFIX
-from edgeproxy.dataplane.iptables.tools import Chains
+from edgeproxy.dataplane.iptables.chains import PREFIX, Chains
 from edgeproxy.dataplane.marks import DEFAULT_MARKS, Marks
 from edgeproxy.dataplane.model import HOP_LINK, Change, Frontend
 
@@ -117,7 +115,7 @@ class Tree:
         return paths
 
     def _by_address(self, root: str, address: str, rule: str) -> _Path:
-        low = socket.inet_pton(socket.AF_INET6 if self._family == 6 else socket.AF_INET, address)[-1]
+        low = IPv6Address(address).packed[-1] if self._family == 6 else int(address.rpartition(".")[2])
         return _with_leaf_rule(_address_way(self._family, root, low), rule)
 
 
