@@ -1,4 +1,4 @@
-"""What the agent costs a node through real KubeEdge, beside an earlier commit of itself."""
+"""What the agent costs a node through real KubeEdge, beside the last release."""
 
 import argparse
 import os
@@ -10,8 +10,9 @@ from pathlib import Path
 from edgeproxy.lab import objects, sandbox
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.waiting import wait_for
-from edgeproxy.sources.platforms.kubeedge.mirror import RELIST_SECONDS
+from edgeproxy.sources.timings import DEFAULTS
 from perf import uplink, workload
+from tests.lab import release
 from tests.lab.kubeedge import asking
 from tests.lab.kubeedge.cloud import KubeEdgeCloud
 from tests.lab.kubeedge.real import RealKubeEdge
@@ -24,15 +25,14 @@ DAY = 86400
 
 
 class Side:
-    def __init__(self, kubeedge, source):
-        self.kubeedge, self.node, self.source = kubeedge, kubeedge.node, source
+    def __init__(self, kubeedge, environment):
+        self.kubeedge, self.node, self._environment = kubeedge, kubeedge.node, environment
         self.figures = {}
 
     def start(self):
         self._began, self._bytes = time.monotonic(), self.kubeedge.uplink_bytes
         self._asked = len(self.kubeedge.requests)
-        variables = {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1", "KUBERNETES_SERVICE_HOST": ""}
-        self.agent = self.node.start_agent(env=variables)
+        self.agent = self.node.start_agent(env=self._environment | {"KUBERNETES_SERVICE_HOST": ""})
 
     def note(self, what):
         gets = sum(verb == "get" for verb, _, _ in self.kubeedge.requests[self._asked :])
@@ -77,15 +77,14 @@ def measure_day(api, sides, names, seconds):
     today, was = sides[0].kubeedge, sides[0].kubeedge.uplink_bytes
     for path in ("/api/v1/namespaces", asking.SERVICES, asking.SLICES):
         asking.get(today, path)
-    daily[0] += (today.uplink_bytes - was) * DAY / (sum(RELIST_SECONDS) / 2)
+    daily[0] += (today.uplink_bytes - was) * DAY / (sum(DEFAULTS.relist) / 2)
     for side, total in zip(sides, daily, strict=True):
         side.figures["A quiet day"] = f"{total / 1e6:.0f} MB"
 
 
 def measure(options, api, lab):
-    archive = subprocess.run(["git", "archive", options.commit, "edgeproxy"], capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", lab.folder], input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", lab.folder / "edgeproxy"], check=True)
+    released = release.environment(lab)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", released["PYTHONPATH"]], check=True)
     site = lab.site("shop")
     nodes = [site.node("today"), site.node("earlier")]
     names = [*(node.name for node in nodes), *workload.HOLDERS[:2]]
@@ -98,12 +97,12 @@ def measure(options, api, lab):
     first = RealKubeEdge(options.binaries, api, nodes[0], heartbeat=15)
     second = RealKubeEdge(options.binaries, api, nodes[1], heartbeat=15, beside=first)
     asking.start_slice_filter(first)
-    sides = [Side(first, ROOT), Side(second, lab.folder)]
+    sides = [Side(first, {}), Side(second, released)]
     for side in sides:
         measure_starts(side, slices)
     if options.minutes:
         measure_day(api, sides, names, options.minutes * 60)
-    print(f"| | edgeproxy | {options.commit} |\n|---|---|---|")
+    print(f"| | edgeproxy | {release.COMMIT} |\n|---|---|---|")
     for what in sides[0].figures:
         print(f"| {what} | {' | '.join(side.figures[what] for side in sides)} |")
 
@@ -111,7 +110,6 @@ def measure(options, api, lab):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="the folder with cloudcore and edgecore")
-    parser.add_argument("--commit", default="d1f085c", help="the earlier commit")
     parser.add_argument(
         "--minutes", type=int, choices=range(0, 51, 5), default=30, help="of quiet to measure"
     )

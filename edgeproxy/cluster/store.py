@@ -1,6 +1,6 @@
 """The cluster's objects as last heard, and which Services each of them touches."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Namespace, Node, Record, Service
@@ -78,16 +78,6 @@ class Store(StoreReader):
             return  # Without its labels this node would leave its group, and its traffic with it.
         del table[key]
         self._changed(key, old, None)
-
-    def replace(self, kind: Kind, records: Iterable[Record]) -> None:
-        """Take a complete list of one kind: what it lacks is gone."""
-        listed = set()
-        for record in records:
-            listed.add(record.key)
-            self.put(record)
-        for key in self._tables[kind].keys() - listed:
-            self.delete(kind, key)
-        self.mark_listed(kind)
 
     def mark_listed(self, kind: Kind) -> None:
         if kind in self._unlisted:

@@ -1,4 +1,4 @@
-"""Takes back what the hub has said of gateways, for when the agents that held their addresses are removed."""
+"""Removes the gateway addresses from Services' status, for when the agents that held them are removed."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ from edgeproxy.hub.service import HubConfig, log
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.problems import Problems
 
-# In terms of the Lease. A hub that is being stopped may take two to go, and its Lease one more to run out.
+# In Lease durations. A hub that is being stopped may take two to exit, and its Lease one more to run out.
 _TERMS_OF_PATIENCE = 4
 
 

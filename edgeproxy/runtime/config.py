@@ -21,6 +21,7 @@ class SourceConfig(Struct, frozen=True):
     token_file: Path | None = None
     ca_file: Path | None = None
     manifests: Path | None = None
+    service_account: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # A pod's own files.
     platform: str = "auto"  # auto, kubernetes, kubeedge or openyurt: whose quirks the API source has.
 
 

@@ -12,19 +12,20 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.api.access import access_for
 from edgeproxy.sources.api.client import Client, read_some
 from edgeproxy.sources.api.errors import SourceError
-from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
-from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
+from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link, Reflector, Sink, retrying
 from edgeproxy.sources.api.store_sink import Gate, StoreSink, open_gate
+from edgeproxy.sources.api.sync_status import SyncStatus
 from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
 from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.platforms.detection import KUBEEDGE, KUBERNETES, OPENYURT, detect_platform
 from edgeproxy.sources.platforms.edge import CloudLink
 from edgeproxy.sources.platforms.openyurt import YurtHubReflector
+from edgeproxy.sources.timings import Timings
 
 if TYPE_CHECKING:
     from edgeproxy.sources.platforms.kubeedge.source import MetaServerSource
@@ -33,21 +34,22 @@ _CREATE_SECONDS = 10
 
 
 class ApiSource:
-    def __init__(self, context: State, freshness: Freshness) -> None:
+    def __init__(self, context: State, freshness: Freshness, timings: Timings) -> None:
         self._context, self._freshness = context, freshness
-        config = context.config.source
-        self._access = KubeconfigAccess(config.kubeconfig) if config.kubeconfig else access_for(config)
+        config, path = context.config.source, context.config.source.kubeconfig
+        self._access = KubeconfigAccess(path, timings.kubeconfig_reload) if path else access_for(config)
         self.description = self._access.description
         self.ca_file = self._access.ca_file
         self.platform = config.platform
-        self._link = Link(Client(self._access), Health(context, freshness, self.description), History())
+        status = SyncStatus(context, freshness, self.description)
+        self._link = Link(Client(self._access), status, History(), timings)
 
     async def run(self) -> None:
         try:
-            await retrying(self._link.health, self._detect_platform)
+            await retrying(self._link, self._detect_platform)
             if self.platform == KUBEEDGE:
                 return await self._meta_server().run()
-            nodes = NodeWatches(self._context, self._link.health, self._watch, self.platform == KUBERNETES)
+            nodes = NodeWatches(self._context, self._link.status, self._watch, self.platform == KUBERNETES)
             gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: open_gate}
             jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
             if self.platform == OPENYURT:
@@ -93,7 +95,7 @@ class ApiSource:
     def _watch(self, query: Query, sink: Sink) -> Reflector:
         if self.platform == OPENYURT:
             return YurtHubReflector(self._link, query, sink)
-        return (NodeRowReflector if query.proves else Reflector)(self._link, query, sink)
+        return (NodeRowReflector if query.known_label else Reflector)(self._link, query, sink)
 
     def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
         return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))

@@ -17,6 +17,7 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.addresses import canonical_address
 from edgeproxy.sources.decode import UNREADABLE
 from edgeproxy.sources.file_watch import FileWatch, Stamp, stamp_of
+from edgeproxy.sources.timings import DEFAULTS
 
 
 class _Ip(Struct):
@@ -35,16 +36,16 @@ class _File(Struct, rename="camel"):
 
 
 class _Sandbox(Struct, frozen=True):
-    """Of two for one pod or address, the greater `rank` is live. The other was never torn down."""
+    """Of two with one pod or address, that of greater `rank` runs. The other's file is left over."""
 
     pod: Key
     addresses: tuple[str, ...]
-    rank: tuple[int, bool, float]
+    rank: tuple[int, bool, float]  # The scan that found it, whether it is of this boot, and its file's time.
 
 
 class CniResults:
-    def __init__(self, folder: Path, publisher: Publisher) -> None:
-        self._folder, self._publisher = folder, publisher
+    def __init__(self, folder: Path, publisher: Publisher, poll_seconds: float = DEFAULTS.file_poll) -> None:
+        self._folder, self._publisher, self._poll_seconds = folder, publisher, poll_seconds
         self._files: dict[Path, tuple[Stamp, _Sandbox | None]] = {}
         self._scans = 0
 
@@ -56,7 +57,7 @@ class CniResults:
             while True:
                 watch.add([self._folder])
                 self._publisher.set_pod_addresses(await asyncio.to_thread(self._scan))
-                await watch.wait()
+                await watch.wait(self._poll_seconds)
 
     def _scan(self) -> dict[Key, tuple[str, ...]]:
         self._scans += 1

@@ -58,9 +58,8 @@ def service(source: wire.Service, skipped: list[str]) -> tuple[Service]:
     ingress = (balancer.ingress if balancer else None) or ()
     ranges = _valid(spec.load_balancer_source_ranges or (), canonical_cidr, "source range", skipped)
     if spec.load_balancer_source_ranges and not ranges:
-        raise ValueError(
-            "no entry of loadBalancerSourceRanges is a CIDR"
-        )  # None at all would admit everyone.
+        # Leaving them all out would admit everyone.
+        raise ValueError("no entry of loadBalancerSourceRanges is a CIDR")
     created = _moment(meta.creation_timestamp)
     record = Service(
         namespace=intern(meta.namespace or "default"),

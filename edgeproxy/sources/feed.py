@@ -10,6 +10,7 @@ from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources.cache.keeper import CacheKeeper
 from edgeproxy.sources.cni_results import CniResults
 from edgeproxy.sources.freshness import Freshness
+from edgeproxy.sources.timings import DEFAULTS, Timings
 
 
 class SourceStatus(Struct, frozen=True):
@@ -18,9 +19,8 @@ class SourceStatus(Struct, frozen=True):
     connected: bool
     from_cache: bool
     age_seconds: float | None  # Since the state was last known to be current. None: there is no state.
-    reconnected_at: (
-        float | None
-    )  # time.monotonic() when the source answered after an outage or a cached start.
+    # time.monotonic() when the source first answered after an outage, or after a start from the cache.
+    reconnected_at: float | None
 
 
 class _Source(Protocol):
@@ -35,23 +35,23 @@ class _Source(Protocol):
     async def create(self, path: str, body: object) -> bool: ...
 
 
-def _source(context: State, freshness: Freshness) -> _Source:
+def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
     """Each is imported only if it is chosen: memory and start time are tight."""
     if root := context.config.source.manifests:
         from edgeproxy.sources.manifests.source import ManifestSource
 
-        return ManifestSource(context, freshness, root)
+        return ManifestSource(context, freshness, root, timings.file_poll)
     from edgeproxy.sources.api_source import ApiSource
 
-    return ApiSource(context, freshness)
+    return ApiSource(context, freshness, timings)
 
 
 class Feed:
-    def __init__(self, context: State) -> None:
+    def __init__(self, context: State, timings: Timings = DEFAULTS) -> None:
         self._freshness = Freshness()
-        self._source = _source(context, self._freshness)
-        self._cache = CacheKeeper(context, self._freshness, self._source.ca_file)
-        self._cni_results = CniResults(context.config.cni_results, context.findings)
+        self._source = _source(context, self._freshness, timings)
+        self._cache = CacheKeeper(context, self._freshness, self._source.ca_file, timings)
+        self._cni_results = CniResults(context.config.cni_results, context.findings, timings.file_poll)
 
     def load_cache(self) -> bool:
         """Fill the store from disk, and say whether that worked."""
@@ -83,4 +83,4 @@ class Feed:
 
 async def read_once(context: State) -> None:
     """Fill the store once, with every Node and without the cache. Raises FatalError."""
-    await _source(context, Freshness()).read_once()
+    await _source(context, Freshness(), DEFAULTS).read_once()

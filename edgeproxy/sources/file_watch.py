@@ -14,7 +14,6 @@ Stamp: TypeAlias = tuple[int, int, int]
 
 # From inotify(7): ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
 _EVENTS = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x400 | 0x800
-_POLL_SECONDS = 5  # For what inotify misses: network file systems, a link's target, a folder yet to be made.
 _SETTLE_SECONDS = 0.03  # An editor saves in several steps, and the file is gone between two of them.
 
 _libc = ctypes.CDLL(None)
@@ -29,10 +28,8 @@ def stamp_of(path: Path) -> Stamp:
 class FileWatch:
     def __enter__(self) -> "FileWatch":
         self._changed = Wakeup()
-        self._inotify: int = _libc.inotify_init1(
-            os.O_NONBLOCK | os.O_CLOEXEC
-        )  # If it fails, polling is left.
-        if self._inotify >= 0:
+        self._inotify: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._inotify >= 0:  # Otherwise only polling finds a change.
             asyncio.get_running_loop().add_reader(self._inotify, self._drain)
         return self
 
@@ -46,9 +43,9 @@ class FileWatch:
         for folder in folders:
             _libc.inotify_add_watch(self._inotify, os.fsencode(folder), _EVENTS)
 
-    async def wait(self) -> None:
+    async def wait(self, poll_seconds: float) -> None:
         """Return when something may have changed."""
-        if await self._changed.wait(_POLL_SECONDS):
+        if await self._changed.wait(poll_seconds):
             await asyncio.sleep(_SETTLE_SECONDS)
 
     def _drain(self) -> None:

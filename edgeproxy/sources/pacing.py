@@ -1,9 +1,14 @@
-"""Long jobs share the event loop with DNS, so they step aside often."""
+"""The event loop's time. Long jobs share the loop with DNS, so they step aside often."""
 
 import asyncio
 import time
 
 _TURN_SECONDS = 0.001  # Several jobs may each take a turn in one pass of the loop.
+
+
+def now() -> float:
+    """Monotonic. Tests run the loop on simulated time."""
+    return asyncio.get_running_loop().time()
 
 
 class Pacer:

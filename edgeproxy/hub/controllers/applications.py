@@ -116,7 +116,7 @@ class Applications(Controller):
         return Rollout(application, rendering, live)
 
     async def _create(self, desired: Desired, taken: set[ObjectId]) -> bool:
-        """False if the name is someone else's. Such objects are not watched, so those are asked for."""
+        """False if another's object has the name. No watch shows those, so each is fetched again."""
         mirror, path = self._owned[desired.kind], desired.kind.path(*key_of(desired.body))
         existing = await self._writer.client.find(path) if desired.id in taken else None
         if existing is None:

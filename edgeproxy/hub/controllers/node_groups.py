@@ -58,7 +58,7 @@ class NodeGroups(Controller):
             await batch.each(membership.groups, report)
 
     async def _evict_strangers(self, node: Object) -> None:
-        """A pod made for the old group would serve the new one, while its own went a replica short."""
+        """Otherwise a pod made for the old group would serve the new one, and the old would lack it."""
         strangers = await self._writer.client.request(
             "GET",
             POD.path(),

@@ -87,9 +87,9 @@ class Writer:
             await self.client.request("POST", path.rpartition("/")[0], event)
 
     async def _send(self, mirror: Mirror, method: str, path: str, body: Object, version: str) -> None:
-        """The same request on the same version would end as it did.
+        """Skips a request that was already made on this version of the object, as it would end the same.
 
-        That matters where a write cannot have its effect: a webhook undoes it, or a CRD prunes it.
+        Otherwise a write that has no effect, because a webhook undoes it or a CRD prunes it, would loop.
         """
         request, last = digest(body), self._outcomes.get(path)
         if last and (last.request, last.version) == (request, version) and time.monotonic() < last.until:

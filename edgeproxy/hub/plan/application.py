@@ -77,7 +77,7 @@ class Rollout:
         return found
 
     def dropped(self) -> list[ObjectId]:
-        """None while the spec has a fault: what cannot be read has not been dropped."""
+        """The objects to delete. There are none while the spec has a fault, which may hide some."""
         if self.rendering.faults:
             return []
         wanted = {desired.id for desired in self.rendering.objects}

@@ -85,7 +85,7 @@ def _covers(live: Any, wanted: Any, key: str = "", in_list: bool = False) -> boo
         return False
     if key in _QUANTITY_MAPS:
         return all(_same(live.get(name), amount) for name, amount in wanted.items())
-    # No default inside a list's item is a list itself, so such a one was added: `env`, `args`.
+    # The server never fills in a list inside a list's item. So an extra one, such as `env`, is drift.
     added = (live[name] for name in live.keys() - wanted.keys())
     if any(key in _EXACT_MAPS or (in_list and isinstance(each, list)) for each in added):
         return False

@@ -31,7 +31,7 @@ _FIELD = f"metadata.annotations[{names.GATEWAY_ADDRESSES}]"
 class Allocation(NamedTuple):
     service: Object
     annotations: dict[str, str | None]  # A merge patch; empty if they are right.
-    addresses: list[str] | None  # For the status. None: it is no gateway, so that is not ours to write.
+    addresses: list[str] | None  # For the status. None: it is no gateway Service, so its status is not ours.
     automatic: bool = False
     fault: Fault | None = None
 
@@ -56,7 +56,7 @@ def allocate(
     ordered = sorted(services, key=seniority)
     allocator = _Allocator(groups)
     allocator.taken |= {each["address"] for node in nodes for each in dig(node, "status", "addresses") or ()}
-    # An address that is being given up stays taken until that is written: a kill must not leave two holders.
+    # An address stays taken until its release is written, or a crash could leave it with two Services.
     for service in ordered:
         for key in (names.GATEWAY_ADDRESSES, ALLOCATED):
             allocator.taken |= {address for _, address in addresses_in(annotations_of(service).get(key, ""))}
@@ -109,7 +109,7 @@ class _Allocator:
         return chosen
 
     def _next_free(self, pool: Pool, family: int) -> str | None:
-        """Each pool is walked once, over taken addresses only, so its size costs nothing."""
+        """The search of a pool goes on from where it last stopped, so a large pool costs no more."""
         cursor = self._cursors.setdefault((pool, family), pool.addresses(family))
         return next((address for address in cursor if address not in self.taken), None)
 

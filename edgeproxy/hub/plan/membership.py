@@ -75,13 +75,13 @@ class Membership:
         return listed | set.intersection(*matches)
 
     def group_after(self, node: Object) -> str:
-        """The node's label once the hub is done. One that is no NodeGroup's business stays."""
+        """The node's group label once the hub is done. A label that concerns no NodeGroup is kept."""
         if owner := self.owners.get(name_of(node)):
             return owner
         return "" if CLAIMED_BY in annotations_of(node) or group_of(node) in self.groups else group_of(node)
 
     def change_for(self, node: Object) -> NodeChange | None:
-        """The next step for this node. A move takes two: the labels, and then the eviction and the claim."""
+        """The next write to this node. A move takes two: its labels, and after the eviction its claim."""
         owner, claim = self.owners.get(name_of(node)), annotations_of(node).get(CLAIMED_BY)
         zone = _own_labels(node).get(names.ZONE)
         zoned = bool(owner and dig(self.groups[owner], "spec", "topologyEnabled"))
@@ -157,7 +157,7 @@ def readiness(node: Object) -> str:
 
 
 def _own_labels(node: Object) -> dict[str, str]:
-    """With the zone that it had before any group. Selecting by the zone that we wrote would oscillate."""
+    """The node's labels, with its zone from before any group. Selecting by our own would oscillate."""
     previous = annotations_of(node).get(PREVIOUS_ZONE)
     if previous is None:
         return labels_of(node)

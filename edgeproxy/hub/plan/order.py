@@ -45,7 +45,7 @@ def _lack(target: str, count: int | None, workloads: Mapping[str, Mapping[str, P
         return f"{target} (it has no valid workload)"
     largest = max(each.wanted for each in workloads[target].values())
     for name, each in workloads[target].items():
-        # The count is meant for the largest workload. One beside it need only have all of its own.
+        # The count is meant for the target's largest workload. A smaller one needs at most all its replicas.
         needed = (
             each.wanted if count is None else count if each.wanted == largest else min(count, each.wanted)
         )

@@ -12,7 +12,6 @@ from edgeproxy.runtime.config import SourceConfig
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.sources.file_watch import Stamp, stamp_of
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 META_SERVER = "http://127.0.0.1:10550"
 YURT_HUB = "http://127.0.0.1:10261"
 
@@ -47,8 +46,8 @@ def access_for(config: SourceConfig) -> Access:
     token_file, ca_file = config.token_file, config.ca_file
     # The pod's token never leaves the node in clear text. Without it, YurtHub would sign as the node.
     if all(server.startswith("https:") or server == YURT_HUB for server in servers):
-        token_file = token_file or _if_present(SERVICE_ACCOUNT / "token")
-        ca_file = ca_file or _if_present(SERVICE_ACCOUNT / "ca.crt")
+        token_file = token_file or _if_present(config.service_account / "token")
+        ca_file = ca_file or _if_present(config.service_account / "ca.crt")
     return FileAccess(servers, token_file, ca_file, note)
 
 

@@ -12,10 +12,9 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.api.access import Access, Credentials
 from edgeproxy.sources.api.connection import Connection
 from edgeproxy.sources.api.errors import LinkError, StatusError
+from edgeproxy.sources.api.query import JSON, PRODUCT
 from edgeproxy.sources.decode import UNREADABLE
 
-JSON = "application/json"
-PRODUCT = "edgeproxy"  # In User-Agent. YurtHub filters slices for some products, and we need them whole.
 REPLY_SECONDS = 30  # The longest silence outside a watch. MetaServer alone may wait 10 s on the cloud.
 
 _IDLE_SECONDS = 2  # Long enough for a list's next page, or its watch, to take the connection.

@@ -6,7 +6,8 @@ stays silent.
 
 from edgeproxy.sources.api.client import Client
 from edgeproxy.sources.api.framing import ListMeta
-from edgeproxy.sources.api.listing import Query, read_page
+from edgeproxy.sources.api.listing import read_page
+from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.decode import NAMESPACES, number_of
 
 
@@ -23,7 +24,8 @@ class History:
     def saw(self, version: str) -> None:
         self._highest = max(self._highest, number_of(version))
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
+        """Make every reflector list again."""
         if self._highest:
             self.epoch, self._highest = self.epoch + 1, 0
 
@@ -34,4 +36,4 @@ class History:
             and 0 < number_of((await sample(client)).resource_version) < highest
             and epoch == self.epoch
         ):
-            self.doubt()
+            self.invalidate()

@@ -18,7 +18,6 @@ from edgeproxy.sources.api.access import Credentials, tls_context
 from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.file_watch import Stamp, stamp_of
 
-RELOAD_SECONDS = 5  # The least time between two readings: each costs about a second of CPU.
 PLUGIN_FAILED = 3  # The child's exit status.
 
 _PLUGIN_SECONDS = 60
@@ -39,9 +38,9 @@ class Resolved(msgspec.Struct):
 class KubeconfigAccess:
     ca_file: Path | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reload_seconds: float) -> None:
         self.description = f"kubeconfig {path}"
-        self._path = path
+        self._path, self._reload_seconds = path, reload_seconds
         self._lock = asyncio.Lock()
         self._credentials: Credentials | None = None
         self._stamps: dict[Path, Stamp | None] = {}
@@ -52,10 +51,9 @@ class KubeconfigAccess:
         async with self._lock:
             if self._credentials is None:
                 self._credentials = await self._read()
-            elif time.monotonic() > self._read_at + RELOAD_SECONDS and self._is_stale():
-                with suppress(
-                    FatalError, SourceError
-                ):  # In mid-rotation, the old ones are the best there is.
+            elif time.monotonic() > self._read_at + self._reload_seconds and self._is_stale():
+                # In mid-rotation, the old credentials are the best there is.
+                with suppress(FatalError, SourceError):
                     self._credentials = await self._read()
             return self._credentials
 
@@ -108,9 +106,8 @@ def _tls_for(resolved: Resolved) -> ssl.SSLContext:
     if not resolved.verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if resolved.client_identity:
-        with os.fdopen(
-            os.memfd_create("identity"), "w"
-        ) as memory:  # `ssl` wants a path, and no disk may see it.
+        # `ssl` wants a path, and the key must not reach a disk.
+        with os.fdopen(os.memfd_create("identity"), "w") as memory:
             memory.write(resolved.client_identity)
             memory.flush()
             context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")

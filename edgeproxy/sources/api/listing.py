@@ -2,50 +2,18 @@
 
 from collections.abc import Callable, Mapping
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.sources import limits
-from edgeproxy.sources.api.client import JSON, PRODUCT, REPLY_SECONDS, Client
+from edgeproxy.sources.api.client import REPLY_SECONDS, Client
 from edgeproxy.sources.api.errors import BadReplyError, StatusError
 from edgeproxy.sources.api.framing import ListMeta, ListSplitter
-from edgeproxy.sources.decode import Item, Resource
+from edgeproxy.sources.api.query import Query
+from edgeproxy.sources.decode import Item
 from edgeproxy.sources.pacing import Pacer
 
 PAGE_ITEMS = 500  # Enough to pass the 128 KB from which the server zips a reply.
-
-
-class Query(Struct, frozen=True):
-    resource: Resource
-    labels: str = ""
-    fields: str = ""
-    metadata_only: bool = False
-    proves: tuple[str, str] | None = (
-        None  # For a watch that sends no labels: the one that all its Nodes have.
-    )
-    product: str = PRODUCT
-
-    def selectors(self) -> dict[str, str]:
-        both = {"labelSelector": self.labels, "fieldSelector": self.fields}
-        return {name: value for name, value in both.items() if value}
-
-    def accept(self, encoding: str = JSON, suffix: str = "") -> str:
-        """Plain JSON is always the fallback."""
-        partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1" if self.metadata_only else ""
-        return ",".join(dict.fromkeys((encoding + partial, JSON)))
-
-
-def query_by_key(resource: Resource, key: Key) -> Query:
-    """A list of one object needs no further right, as a get would."""
-    fields = {"metadata.namespace": key[0], "metadata.name": key[1]}
-    return Query(
-        resource, fields=",".join(f"{name}={escaped(value)}" for name, value in fields.items() if value)
-    )
-
-
-def escaped(value: str) -> str:
-    """For a field selector."""
-    return value.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
 
 
 async def read_page(
@@ -70,10 +38,10 @@ async def read_page(
 
 
 class Listing:
-    """It outlives a failed `read`, so that a thin link that keeps dropping still gets through, page by page.
+    """A `read` that fails can be called again, and goes on from the last whole page.
 
-    It names no resource version. Version 0 may go back in time, and turns paging off; the last version
-    seen is never reached after an etcd restore.
+    It asks for the newest state, by naming no resource version. Version 0 may go back in time and turns
+    paging off, and a server whose etcd was restored never reaches the last version seen.
     """
 
     def __init__(self, query: Query, slim: Callable[[Item], Item], page_items: int = 0) -> None:

@@ -14,7 +14,7 @@ from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Namespace, Node, Record, Service
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import CLUSTER, GROUP, NODE, Reach, Tier, group_of
-from edgeproxy.sources.api.listing import Query, escaped
+from edgeproxy.sources.api.query import Query, escaped
 from edgeproxy.sources.decode import NODES
 
 MAX_SELECTORS = 12  # Each is a connection. Past this, one watch on every Node's metadata replaces them.
@@ -66,16 +66,16 @@ def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool
 
 
 def as_rows(queries: list[Query], own: Node, policy: Policy) -> list[Query]:
-    """Swap the watch on the first group label for one that sends no labels, as `node_rows.py` has it.
+    """Swap the watch on the first group label for a cheaper one on table rows (see `node_rows.py`).
 
-    The other labels that matter on a peer then need selectors of their own. Those of tiers have them.
+    Rows have no labels. So the relay and gateway labels each get a selector, as tiers' labels already have.
     """
     group, key = group_of(own.labels, policy.group_labels), policy.group_labels[0]
     if not (group and queries[0].labels):
         return queries
     first = queries[0]
     marked = (Query(NODES, f"{first.labels},{mark}=true", first.fields, True) for mark in _PEER_MARKS)
-    return [*queries[1:], *marked, structs.replace(first, proves=(key, group))]
+    return [*queries[1:], *marked, structs.replace(first, known_label=(key, group))]
 
 
 def queries_for_changes(query: Query, members: Collection[Node]) -> list[Query]:

@@ -12,9 +12,9 @@ from msgspec import Struct, structs
 
 from edgeproxy.cluster.records import Node, family_of
 from edgeproxy.sources.addresses import canonical_address
-from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.framing import Event
-from edgeproxy.sources.api.listing import Listing, query_by_key
+from edgeproxy.sources.api.listing import Listing
+from edgeproxy.sources.api.query import JSON, query_by_key
 from edgeproxy.sources.api.reflector import Reflector
 from edgeproxy.sources.decode import NODES, UNREADABLE, Item, identity_of
 

@@ -15,10 +15,10 @@ from edgeproxy.cluster.records import Key, Namespace, Node, Record, Service
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.tiers import Tier
-from edgeproxy.sources.api.health import Health
-from edgeproxy.sources.api.listing import Query, query_by_key
 from edgeproxy.sources.api.node_queries import as_rows, queries_for, tiers_asked_by
+from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.reflector import Reflector, Sink
+from edgeproxy.sources.api.sync_status import SyncStatus
 from edgeproxy.sources.decode import NODES, Item
 from edgeproxy.sources.pacing import Pacer
 
@@ -32,7 +32,7 @@ class _Selection:
         self.nodes: dict[Key, Node] = {}
         self.listed = False
         self._stored, self._changed = stored, changed
-        self._labels = dict([query.proves]) if query.proves else None
+        self._labels = dict([query.known_label]) if query.known_label else None
 
     def held(self, key: Key) -> Record | None:
         return self.nodes.get(key)
@@ -55,7 +55,7 @@ class _Selection:
     def _node_of(self, item: Item) -> Node | None:
         if not (item.records and isinstance(node := item.records[0], Node)):
             return None
-        # What the watch would not keep current must not be kept at all.
+        # A watch on rows would not keep the other fields current, so they are dropped.
         return Node(node.name, node.uid, self._labels, node.addresses) if self._labels else node
 
     def delete(self, item: Item) -> None:
@@ -69,14 +69,14 @@ class NodeWatches:
     def __init__(
         self,
         context: State,
-        health: Health,
+        status: SyncStatus,
         reflector: Callable[[Query, Sink], Reflector],
         rows: bool,
         before_storing: Callable[[Collection[Node]], Awaitable[None]] | None = None,
     ) -> None:
         self._before_storing = before_storing
         self._store, self._problems, self._config = context.store, context.problems, context.config
-        self._health, self._reflector, self._rows = health, reflector, rows
+        self._status, self._reflector, self._rows = status, reflector, rows
         self._own_key = ("", self._config.node_name)
         self._wakeup = Wakeup()
         self._own_query = query_by_key(NODES, self._own_key)
@@ -154,7 +154,7 @@ class NodeWatches:
             wanted = as_rows(wanted, here, self._config.policy)
         for query in wanted:
             if query not in self._watches:
-                self._health.behind(self)
+                self._status.behind(self)
                 selection = _Selection(query, self._store.nodes, self._node_changed)
                 job = self._reflector(query, selection).run()
                 self._watches[query] = selection, tasks.create_task(job, name=f"watch Nodes {query.labels}")
@@ -171,7 +171,7 @@ class NodeWatches:
             await asyncio.wait([task])
         for key in dirty:
             if views := [each.nodes[key] for each in selections if key in each.nodes]:
-                # The first has the fullest labels, as rows come last. Any of them may have the addresses.
+                # The first selection has the most labels, as that of rows comes last. Any may have addresses.
                 addresses = next((each.addresses for each in views if each.addresses), ())
                 changed.append(structs.replace(views[0], addresses=addresses))
             else:
@@ -188,7 +188,7 @@ class NodeWatches:
             await pacer.step()
         if asked >= self._asked.keys() and not {"Service", "Namespace"} & set(self._store.unlisted):
             self._store.mark_listed(Node)
-        self._health.level(self)
+        self._status.caught_up(self)
         async with self._settled:
             self._served = asked & self._asked.keys()
             self._settled.notify_all()

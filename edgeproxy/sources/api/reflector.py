@@ -1,10 +1,27 @@
-"""List, then watch, for ever, against a plain API server. Edge platforms override single steps."""
+"""Keeps a copy of the objects that one query matches, by list and watch, as client-go's reflector does.
+
+Theory of operation. The state is `version`, the resource version up to which the copy is complete.
+
+    no version   List. Only a whole list replaces the copy, and it gives the version.
+    a version    Watch from it. Each event changes the copy and advances the version. When the server ends
+                 the watch, as it does every few minutes, open the next.
+
+No failure changes the copy. A list is costly on a thin link, so the version is dropped only when a resumed
+watch would not do:
+
+    410                        The server no longer has the events since that version. List.
+    404, or a bad reply        The same watch would fail in the same way. List.
+    connection refused         The server may come back restored from a backup. Every reflector lists.
+    any other failure          Back off, and ask for the server's version. List if that has gone back, and
+                               otherwise resume the watch, or the list at its last whole page.
+
+The edge platforms' reflectors override single steps.
+"""
 
 import asyncio
 import itertools
 import logging
 import random
-import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
@@ -12,30 +29,26 @@ import msgspec
 from msgspec import Struct, structs
 
 from edgeproxy.cluster.records import Key, Record
-from edgeproxy.sources.api.client import JSON, Client, Status
+from edgeproxy.sources.api.client import Client, Status
 from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
 from edgeproxy.sources.api.framing import Event, EventSplitter
-from edgeproxy.sources.api.health import Health
 from edgeproxy.sources.api.history import History
-from edgeproxy.sources.api.listing import Listing, Query
+from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.protobuf import MESSAGES, PROTOBUF, FrameSplitter
+from edgeproxy.sources.api.query import JSON, Query
+from edgeproxy.sources.api.sync_status import SyncStatus
 from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, SERVICES, SLICES, UNREADABLE, Item, identity_of
-from edgeproxy.sources.pacing import Pacer
-
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
-WATCH_SECONDS = (300, 600)
-# One watch looks after the link for all. A quiet cluster sends no bookmarks, so only its end, on time,
-# proves that a proxy on the way still passes data.
-GUARD_WATCH_SECONDS = (120, 180)
-GRACE_SECONDS = 15
-_SOUND_WATCH_SECONDS = 1  # A watch that ends sooner, with nothing said, has failed.
+from edgeproxy.sources.pacing import Pacer, now
+from edgeproxy.sources.timings import Timings
 
 log = logging.getLogger("edgeproxy")
 
 
 class Sink(Protocol):
+    """Holds the copy."""
+
     def slim(self, item: Item) -> Item:
-        """The item, sharing what is already held, so that a relist does not double the memory."""
+        """The item with the held record in place of an equal one, so that a relist takes no more memory."""
 
     def held(self, key: Key) -> Record | None: ...
     async def replace(self, items: Collection[Item]) -> None: ...
@@ -47,26 +60,21 @@ class Link(Struct):
     """What the reflectors of one source share."""
 
     client: Client
-    health: Health
+    status: SyncStatus
     history: History
+    timings: Timings
 
 
-def backoff(failures: int, draw: Callable[[float, float], float] = random.uniform) -> float:
-    """Jitter keeps a thousand sites from coming back together."""
-    ceiling = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, 16))
-    return draw(ceiling / 4, ceiling)
-
-
-async def retrying(health: Health, attempt: Callable[[], Awaitable[None]]) -> None:
+async def retrying(link: Link, attempt: Callable[[], Awaitable[None]]) -> None:
     """Until it succeeds. Meanwhile the state is not current, and the failure is shown."""
-    with health.tracking(attempt):
+    with link.status.tracking(attempt):
         for failures in itertools.count():
             try:
                 await attempt()
                 return
             except SourceError as error:
-                health.failed(attempt, error)
-                await asyncio.sleep(error.retry_after + backoff(failures))
+                link.status.failed(attempt, error)
+                await asyncio.sleep(error.retry_after + link.timings.backoff(failures))
 
 
 def raise_if_error(event: Event) -> None:
@@ -80,7 +88,7 @@ def raise_if_error(event: Event) -> None:
 
 class Reflector:
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
-        self.link, self.sink = link, sink
+        self.link, self.sink, self.timings = link, sink, link.timings
         self.wanted = self.query = query  # They differ while legacy Endpoints stand in for slices.
         self.version = ""  # Where the watch resumes. "": a list is due.
         self._epoch = link.history.epoch
@@ -88,7 +96,7 @@ class Reflector:
         self._failures = self._expiries = 0
 
     async def run(self) -> None:
-        with self.link.health.tracking(self):
+        with self.link.status.tracking(self):
             while True:
                 try:
                     await self._catch_up()
@@ -102,9 +110,9 @@ class Reflector:
 
     async def relist(self) -> None:
         listing = await self.list_objects()
-        self.link.health.heard()
+        self.link.status.heard()
         await self.sink.replace(listing.items.values())
-        self.link.health.note_faults(self, listing.query.resource, listing.items.values())
+        self.link.status.note_faults(self, listing.query.resource, listing.items.values())
         if listing.query != self.query:
             log.info("endpoints now come from %s objects", listing.query.resource.name)
         self.query, self.version = listing.query, listing.version
@@ -138,7 +146,7 @@ class Reflector:
             raise BadReplyError(f"the {resource.name} list is empty or has no version, so it is not believed")
 
     def watch_seconds(self) -> tuple[int, int]:
-        return GUARD_WATCH_SECONDS if self.query.resource is SERVICES else WATCH_SECONDS
+        return self.timings.guard_watch if self.query.resource is SERVICES else self.timings.watch
 
     def watch_format(self) -> tuple[str, dict[str, str]]:
         """The Accept header, and the parameters that go with it."""
@@ -157,16 +165,16 @@ class Reflector:
             reply.set_relaxed(query.resource is not SERVICES)
             binary = reply.headers.get(b"content-type", b"").startswith(PROTOBUF.encode())
             splitter = FrameSplitter(query.resource) if binary else EventSplitter()
-            self.link.health.watching(self)
-            sound_at = time.monotonic() + _SOUND_WATCH_SECONDS
+            self.link.status.watching(self)
+            sound_at = now() + self.timings.shortest_watch
             try:
-                async for piece in reply.body(seconds + GRACE_SECONDS):
+                async for piece in reply.body(seconds + self.timings.watch_grace):
                     for event in splitter.feed(piece):
                         await self._handle(event)
                         sound_at = 0
                         await pacer.step()
             finally:
-                if sound := time.monotonic() > sound_at:
+                if sound := now() > sound_at:
                     self._failures = self._expiries = 0
         if not sound:
             raise SourceError("watches end as soon as they begin")
@@ -179,7 +187,7 @@ class Reflector:
             self.sink.delete(item)
         else:
             await self.sink.put(item)
-        self.link.health.note_fault(self, self.query.resource, item, gone=deleted)
+        self.link.status.note_fault(self, self.query.resource, item, gone=deleted)
 
     async def _handle(self, event: Event) -> None:
         raise_if_error(event)
@@ -201,16 +209,16 @@ class Reflector:
             await self.relist()
 
     def _failed(self, error: SourceError) -> float:
-        """Return the seconds to wait. On a thin link, only what a resumed watch cannot mend costs a list."""
+        """Return the seconds to wait."""
         if isinstance(error, StatusError) and error.code == 410:
-            self.link.health.behind(self)
+            self.link.status.behind(self)
             self.version, self._expiries = "", self._expiries + 1
-            return backoff(self._expiries - 1)
+            return self.timings.backoff(self._expiries - 1)
         if isinstance(error, BadReplyError) or (isinstance(error, StatusError) and error.code == 404):
             self.version = ""
         if isinstance(error, LinkError) and error.refused:
-            # The server may come back restored, and past our version. A mere restart means a 410 anyway.
-            self.link.history.doubt()
-        self.link.health.failed(self, error)
+            # Restored, it may pass our version before we ask. A mere restart means a 410 anyway.
+            self.link.history.invalidate()
+        self.link.status.failed(self, error)
         self._failures += 1
-        return error.retry_after + backoff(self._failures - 1)
+        return error.retry_after + self.timings.backoff(self._failures - 1)

@@ -11,7 +11,7 @@ from edgeproxy.cluster.store import Store
 from edgeproxy.sources.decode import Item
 from edgeproxy.sources.pacing import Pacer
 
-# Entered before records reach the store, and left after.
+# Wraps the storing of records, and may delay it until what they depend on is in the store.
 Gate: TypeAlias = Callable[[Iterable[Record]], AbstractAsyncContextManager[None]]
 
 

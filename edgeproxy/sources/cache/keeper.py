@@ -14,18 +14,16 @@ from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.sources.cache.file import CacheFile, Changes, DiskError, Header, UnusableError
 from edgeproxy.sources.freshness import Freshness
+from edgeproxy.sources.timings import Timings
 
 FILE_NAME = "cache.db"
-GATHER_SECONDS = 0.2  # Changes come in bursts.
-REST_SECONDS = 2  # The least time between two writes, for the sake of SD cards.
-RETRY_SECONDS = 10
-_FLUSH_SECONDS = 5
 
 log = logging.getLogger("edgeproxy")
 
 
 class CacheKeeper:
-    def __init__(self, context: State, freshness: Freshness, ca_file: Path | None) -> None:
+    def __init__(self, context: State, freshness: Freshness, ca_file: Path | None, timings: Timings) -> None:
+        self._timings = timings
         self._store, self._problems, self._freshness = context.store, context.problems, freshness
         self._file, self._ca_file = CacheFile(context.config.state_dir / FILE_NAME), ca_file
         self._subject = str(self._file.path)
@@ -63,13 +61,14 @@ class CacheKeeper:
         try:
             while True:
                 await self._wakeup.wait()
-                await asyncio.sleep(GATHER_SECONDS)
+                await asyncio.sleep(self._timings.cache_gather)
                 if self._store.synced:
-                    await asyncio.sleep(REST_SECONDS if await self._write(writer) else RETRY_SECONDS)
+                    works = await self._write(writer)
+                    await asyncio.sleep(self._timings.cache_rest if works else self._timings.cache_retry)
         finally:
             self._restamp |= self._freshness.current
             with suppress(TimeoutError):
-                async with asyncio.timeout(_FLUSH_SECONDS):
+                async with asyncio.timeout(self._timings.cache_flush):
                     if self._store.synced:
                         await self._write(writer)
             self._dirty = None  # Another agent may write the file before this one leads again.

@@ -1,6 +1,5 @@
 """One file's bytes to the objects in it."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -13,10 +12,6 @@ from edgeproxy.sources.decode import UNREADABLE, Item, Resource, resource_of
 from edgeproxy.sources.manifests.errors import ManifestError
 
 _MAX_LIST_DEPTH = 8
-_BOMS = (  # UTF-32's comes first, because it begins like UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _KINDS = {
     kind.lower(): kind for kind in ("List", "Service", "EndpointSlice", "Endpoints", "Node", "Namespace")
 }
@@ -39,18 +34,9 @@ class _Head(Struct, rename="camel"):
 
 def read_entries(data: bytes, only_json: bool) -> list[Entry]:
     """Raises ManifestError."""
-    return [entry for line, value in _documents(_as_utf8(data), only_json) for entry in _entries(value, line)]
-
-
-def _as_utf8(data: bytes) -> bytes:
-    if data.isascii():
-        return data
-    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), "utf-8-sig")
-    try:
-        return data.decode(encoding).encode()
-    except UnicodeDecodeError:
-        # A legacy code page. Every value that the agent reads is ASCII, so only comments and notes suffer.
-        return data.decode("ascii", errors="replace").encode()
+    # Every value that the agent reads is ASCII, so a legacy code page spoils only comments and notes.
+    data = data.decode(json.detect_encoding(data), errors="replace").encode()
+    return [entry for line, value in _documents(data, only_json) for entry in _entries(value, line)]
 
 
 def _documents(data: bytes, only_json: bool) -> Iterable[tuple[int, bytes | Raw]]:

@@ -18,10 +18,10 @@ class ManifestSource:
     platform = "manifests"
     ca_file = None
 
-    def __init__(self, context: State, freshness: Freshness, root: Path) -> None:
+    def __init__(self, context: State, freshness: Freshness, root: Path, poll_seconds: float) -> None:
         self.description = f"manifests in {root}"
         self._store, self._problems = context.store, context.problems
-        self._freshness, self._root = freshness, root
+        self._freshness, self._root, self._poll_seconds = freshness, root, poll_seconds
         self._folder = Folder(context.config.node_name)
         self._listing: Listing | None = None
         self._faults: dict[tuple[str, str], str] = {}
@@ -41,7 +41,7 @@ class ManifestSource:
                     self._problems.clear("SourceUnreadable", self.description)
                     watch.add(listing.folders)
                     await self._load(listing)
-                await watch.wait()
+                await watch.wait(self._poll_seconds)
 
     async def read_once(self) -> None:
         try:

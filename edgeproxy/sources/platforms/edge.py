@@ -5,14 +5,11 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from edgeproxy.sources.api.client import JSON
 from edgeproxy.sources.api.errors import LinkError, SourceError, StatusError
 from edgeproxy.sources.api.history import sample
-from edgeproxy.sources.api.listing import Query
-from edgeproxy.sources.api.reflector import WATCH_SECONDS, Link, Reflector, Sink
+from edgeproxy.sources.api.query import JSON, Query
+from edgeproxy.sources.api.reflector import Link, Reflector, Sink
 from edgeproxy.sources.decode import number_of
-
-CLOUD_CHECK_SECONDS = 30  # cloudcore serves all nodes from one goroutine, so this must stay rare.
 
 _OFFLINE_CODES = (400, 404, 502)  # YurtHub's: agent not cached, nothing stored, no backend.
 
@@ -33,7 +30,7 @@ async def cloud_version(link: Link) -> int:
 
 
 class CloudLink:
-    """Their watches stay open and silent through an outage, so this looks for one, and ends them."""
+    """Checks that the cloud is there. If not, it ends the watches, which would stay open and silent."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -44,7 +41,7 @@ class CloudLink:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(CLOUD_CHECK_SECONDS)
+            await asyncio.sleep(self.link.timings.cloud_check)
             online = True
             try:
                 await self.version()
@@ -56,13 +53,13 @@ class CloudLink:
 
 
 class EdgeReflector(Reflector):
-    """Only loopback lies between, so it asks for whole objects in JSON, which both are sure to serve."""
+    """It asks for whole objects in JSON: both platforms serve those, and bytes on loopback cost nothing."""
 
     def __init__(self, link: Link, query: Query, sink: Sink) -> None:
         super().__init__(link, structs.replace(query, metadata_only=False), sink)
 
     def watch_seconds(self) -> tuple[int, int]:
-        return WATCH_SECONDS
+        return self.timings.watch
 
     def watch_format(self) -> tuple[str, dict[str, str]]:
         return JSON, {}

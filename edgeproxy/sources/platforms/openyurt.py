@@ -5,7 +5,8 @@ from msgspec import structs
 from edgeproxy.scope.policy import API_SERVER
 from edgeproxy.sources.api.errors import BadReplyError, StatusError
 from edgeproxy.sources.api.framing import Event
-from edgeproxy.sources.api.listing import Listing, Query, query_by_key
+from edgeproxy.sources.api.listing import Listing
+from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.decode import SLICES, Item
 from edgeproxy.sources.platforms.edge import EdgeReflector, cloud_version
 

@@ -4,17 +4,29 @@ import os
 from functools import partial
 
 import pytest
+from msgspec import structs
 
 from edgeproxy.lab import objects
 from edgeproxy.runtime.config import SourceConfig
-from edgeproxy.sources.api import reflector
-from edgeproxy.sources.platforms import edge
-from edgeproxy.sources.platforms.kubeedge import cloud, mirror, nodes, source
+from edgeproxy.sources.timings import Timings
 from tests.lab.kubeedge.asking import start_slice_filter
 from tests.lab.kubeedge.cloud import KubeEdgeCloud
 from tests.lab.kubeedge.real import RealKubeEdge
 from tests.lab.kubeedge.stand_in import StandIn
 from tests.lab.sources.running import RunningFeed
+
+# For feeds in the test's process. Whole agents keep the real figures.
+QUICK = Timings(
+    max_backoff=0.5,
+    cloud_check=1,
+    denied_retry=0.5,
+    recount=0.3,
+    node_poll=0.5,
+    least_node_poll=0.2,
+    replay=0.3,
+    first_round=0.3,
+    longest_round=(2, 3),
+)
 
 
 @pytest.fixture(scope="session")
@@ -64,28 +76,12 @@ def start_feed(node, tmp_path):
     """Feeds of one test share a cache."""
     feeds = []
 
-    def start(kubeedge, **more):
+    def start(kubeedge, waits=(), **more):
+        timings = structs.replace(QUICK, **dict(waits))
         config = SourceConfig(api_servers=(kubeedge.url,), ca_file=kubeedge.api.ca_file, **more)
-        feeds.append(RunningFeed(node, config, tmp_path / "state", leader=True))
+        feeds.append(RunningFeed(node, config, tmp_path / "state", leader=True, timings=timings))
         return feeds[-1]
 
     yield start
     for feed in feeds:
         feed.stop()
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    """For feeds in this process. Whole agents keep the real figures."""
-    for module, name, value in (
-        (reflector, "MAX_BACKOFF_SECONDS", 0.5),
-        (edge, "CLOUD_CHECK_SECONDS", 1),
-        (cloud, "DENIED_RETRY_SECONDS", 0.5),
-        (mirror, "RECOUNT_SECONDS", 0.3),
-        (nodes, "POLL_SECONDS", 0.5),
-        (nodes, "LEAST_POLL_SECONDS", 0.2),
-        (source, "REPLAY_SECONDS", 0.3),
-        (source, "FIRST_PAUSE_SECONDS", 0.3),
-        (source, "LONGEST_PAUSE_SECONDS", (2, 3)),
-    ):
-        monkeypatch.setattr(module, name, value)

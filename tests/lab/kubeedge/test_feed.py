@@ -6,8 +6,7 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.network import CLOUD_ADDRESS
-from edgeproxy.sources.platforms import edge
-from edgeproxy.sources.platforms.kubeedge import cloud, mirror, nodes, source
+from edgeproxy.sources.platforms.kubeedge.mirror import MAX_REQUESTS
 from tests.lab.control_plane import path_of
 from tests.lab.kubeedge.asking import (
     FAR,
@@ -62,20 +61,18 @@ def test_peers_come_and_go_and_none_is_ever_watched(api, kubeedge, start_feed, p
     )
 
 
-def test_a_peers_deletion_and_labels_come_with_the_next_whole_list(api, kubeedge, start_feed, monkeypatch):
-    monkeypatch.setattr(nodes, "MAX_LIST_SECONDS", 1)
+def test_a_peers_deletion_and_labels_come_with_the_next_whole_list(api, kubeedge, start_feed):
     api.apply(objects.node("near", "shop"), objects.node("doomed", "shop"))
-    feed = start_feed(kubeedge).wait_connected()
+    feed = start_feed(kubeedge, {"node_list": (1, 1)}).wait_connected()
     api.apply(objects.node("near", "shop", {"aisle": "7"}))
     api.delete(objects.node("doomed"))
     feed.wait(lambda: feed.node_names() == {"here", "near"}, "the deletion")
     assert feed.store.node("near").labels["aisle"] == "7"
 
 
-def test_a_new_peer_is_looked_for_when_its_first_endpoint_appears(api, kubeedge, start_feed, monkeypatch):
-    monkeypatch.setattr(nodes, "POLL_SECONDS", 3600)
+def test_a_new_peer_is_looked_for_when_its_first_endpoint_appears(api, kubeedge, start_feed):
     api.apply(in_group("till"))
-    feed = start_feed(kubeedge).wait_connected()
+    feed = start_feed(kubeedge, {"node_poll": 3600}).wait_connected()
     api.apply(objects.node("near", "shop"), slice_on("till", near=NEAR))
     feed.wait_endpoints("till", {NEAR})
 
@@ -107,13 +104,10 @@ def test_the_api_servers_service_has_its_true_address(either, start_feed):
     assert [port.port for port in feed.view.services["default", "kubernetes"].pools[0].ports] == [6443]
 
 
-def test_a_filtered_service_is_right_after_every_list(api, kubeedge, start_feed, monkeypatch):
+def test_a_filtered_service_is_right_after_every_list(api, kubeedge, start_feed):
     """The filters run in the harmful order about one time in eight."""
-    monkeypatch.setattr(mirror, "RELIST_SECONDS", (0, 0))
-    monkeypatch.setattr(source, "REPLAY_SECONDS", 0)
-    monkeypatch.setattr(source, "LONGEST_PAUSE_SECONDS", (0, 0))
     application(api)
-    feed = start_feed(kubeedge)
+    feed = start_feed(kubeedge, {"relist": (0, 0), "replay": 0, "longest_round": (0, 0)})
     feed.wait(lambda: len(gets(kubeedge.requests)) > 24, "a GET after each of many lists", 60)
     assert feed.views["till"] == [{HERE, NEAR}]
 
@@ -155,12 +149,9 @@ def test_a_service_that_is_no_longer_filtered_gets_the_other_groups_back(api, ku
     feed.wait_endpoints("till", {FAR, HERE, NEAR})
 
 
-def test_a_first_start_takes_endpoints_from_one_list_and_then_moves_to_the_slices(
-    api, kubeedge, start_feed, monkeypatch
-):
-    monkeypatch.setattr("edgeproxy.sources.platforms.kubeedge.slices.MAX_REQUESTS", 2)
+def test_a_first_start_takes_endpoints_from_one_list_and_then_moves_to_the_slices(api, kubeedge, start_feed):
     https = [{"name": "https", "port": 8443, "protocol": "TCP"}]
-    for name in ("a", "b", "c"):
+    for name in ("a", "c", *(f"b{number}" for number in range(MAX_REQUESTS - 2))):
         whole = slice_on(name, here=OLD, near=NEW) | {"ports": https}
         api.apply(objects.service(name), legacy_of(whole))
         whole["endpoints"][0]["hints"] = {"forZones": [{"name": "east"}]}  # Which Endpoints do not carry.
@@ -200,13 +191,10 @@ def test_a_restart_fetches_only_what_has_changed(api, kubeedge, start_feed):
     assert kubeedge.uplink_bytes - before < first_start
 
 
-def test_a_list_too_large_for_a_thin_uplink_comes_in_smaller_pages(api, kubeedge, start_feed, monkeypatch):
-    monkeypatch.setattr(cloud, "RELAY_SECONDS", kubeedge.relay_seconds)
-    monkeypatch.setattr(edge, "CLOUD_CHECK_SECONDS", 30)
-    monkeypatch.setattr(nodes, "POLL_SECONDS", 60)
+def test_a_list_too_large_for_a_thin_uplink_comes_in_smaller_pages(api, kubeedge, start_feed):
     api.apply(*(objects.service(f"web{number}", annotations={"note": "x" * 2000}) for number in range(100)))
     kubeedge.limit_replies(250_000)
-    feed = start_feed(kubeedge)
+    feed = start_feed(kubeedge, {"relay": kubeedge.relay_seconds, "cloud_check": 30, "node_poll": 60})
     feed.wait_problem("BadReply", "does not relay the Service list")
     feed.wait(lambda: len(feed.view.services) == 101, "every Service", 120)
 
@@ -252,13 +240,10 @@ def test_a_service_that_is_made_anew_under_its_name_stays(api, kubeedge, start_f
     assert feed.store.services["default", "web"].uid == uid
 
 
-def test_a_change_that_cloudcore_believes_delivered_is_found_by_the_next_list(
-    api, kubeedge, start_feed, monkeypatch
-):
+def test_a_change_that_cloudcore_believes_delivered_is_found_by_the_next_list(api, kubeedge, start_feed):
     """kubeedge/kubeedge#6464. The row stays stale, and no replay of it may undo the list."""
-    monkeypatch.setattr(mirror, "RELIST_SECONDS", (1, 1))
     api.apply(*web())
-    feed = start_feed(kubeedge).wait_connected()
+    feed = start_feed(kubeedge, {"relist": (1, 1)}).wait_connected()
     wait_pushed(kubeedge, web()[1])
     kubeedge.withhold(api.request("GET", path_of(web()[1])))
     api.apply(slice_on("web", here=NEW))

@@ -1,16 +1,23 @@
 import pytest
+from msgspec import structs
 
-from edgeproxy.sources.api import reflector
 from tests.lab.sources.relay import Relay
-from tests.lab.sources.running import RunningFeed
+from tests.lab.sources.running import QUICK, RunningFeed
 
 
 @pytest.fixture
-def start_feed(tmp_path):
+def timings():
+    """What a module's feeds change in QUICK."""
+    return {}
+
+
+@pytest.fixture
+def start_feed(tmp_path, timings):
     """Call it with a namespace and a source. Feeds of one test share a state folder."""
     feeds = []
 
-    def start(netns, source, **settings):
+    def start(netns, source, waits=(), **settings):
+        settings["timings"] = structs.replace(QUICK, **timings | dict(waits))
         feeds.append(RunningFeed(netns, source, tmp_path / "state", **settings))
         return feeds[-1]
 
@@ -35,10 +42,3 @@ def start_relay():
 @pytest.fixture
 def relay(api, start_relay):
     return start_relay(Relay, api)
-
-
-@pytest.fixture(autouse=True)
-def short_backoff(monkeypatch):
-    """For feeds in this process. Whole agents keep the real figures."""
-    monkeypatch.setattr(reflector, "FIRST_BACKOFF_SECONDS", 0.1)
-    monkeypatch.setattr(reflector, "MAX_BACKOFF_SECONDS", 0.4)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import select
 import socket
 import threading
@@ -27,6 +28,8 @@ class Request(BaseHTTPRequestHandler):
         self.is_watch = "watch" in self.query
         self.is_list = not self.is_watch and self.query.get("limit") != "1"
         self.ended = threading.Event()
+        if relay.page_items and self.is_list:
+            self.path = re.sub(r"limit=\d+", f"limit={relay.page_items}", self.path)
         relay.requests.append(
             (self.plural, "watch" if self.is_watch else "list" if self.is_list else "sample")
         )
@@ -108,6 +111,7 @@ class Relay:
     def __init__(self, api, netns=None, port=0, tls=None):
         self.api, self.rule = api, self.serve
         self.requests, self.open, self.muted = [], set(), set()
+        self.page_items = 0  # If set, no page of a list has more.
         self.received = Counter()  # Bytes of replies, by plural.
         with (netns or api.netns).entered():
             self._server = _Server(("127.0.0.1", port), Request)

@@ -11,7 +11,11 @@ from edgeproxy.lab.waiting import wait_for
 from edgeproxy.runtime.config import Config, SourceConfig
 from edgeproxy.runtime.context import State
 from edgeproxy.sources.feed import Feed
+from edgeproxy.sources.timings import Timings
 from tests.lab.control_plane import API_URL
+
+# For feeds in the test's process. Whole agents keep the real figures.
+QUICK = Timings(first_backoff=0.1, max_backoff=0.4, kubeconfig_reload=0.5)
 
 
 def source_of(api, *servers, **more):
@@ -22,14 +26,14 @@ def source_of(api, *servers, **more):
 class RunningFeed:
     """`changes` has every (old, new) of the store; `views` has every endpoint set that a Service ever had."""
 
-    def __init__(self, netns, source, state_dir, node_name="here", leader=False, **config):
+    def __init__(self, netns, source, state_dir, node_name="here", leader=False, timings=QUICK, **config):
         config.setdefault("cni_results", state_dir / "cni")
         self.context = State(Config(node_name, state_dir, source=source, **config))
         self.store, self.view = self.context.store, self.context.view
         self.changes, self.views = [], {}
         self.store.observers.append(lambda old, new: self.changes.append((old, new)))
         self.view.observers.append(self._note_view)
-        self.feed = Feed(self.context)
+        self.feed = Feed(self.context, timings)
         self.loaded = self.feed.load_cache()
         self._started, self._ended = threading.Event(), Future()
         self._thread = threading.Thread(target=self._in_thread, args=(netns, leader), daemon=True)

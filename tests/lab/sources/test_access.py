@@ -14,7 +14,6 @@ from edgeproxy.lab.network import CLOUD_ADDRESS
 from edgeproxy.runtime.config import Config, SourceConfig
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
-from edgeproxy.sources.api import access, kubeconfig
 from edgeproxy.sources.feed import read_once
 from tests.lab.control_plane import API_PORT, API_URL
 from tests.lab.sources.examples import OLD, small_cluster
@@ -23,10 +22,10 @@ from tests.lab.sources.running import source_of
 
 
 @pytest.fixture
-def service_account(api, tmp_path, monkeypatch):
+def service_account(api, tmp_path):
     (tmp_path / "token").write_text(api.token)
     (tmp_path / "ca.crt").write_text(api.ca_file.read_text())
-    monkeypatch.setattr(access, "SERVICE_ACCOUNT", tmp_path)
+    return tmp_path
 
 
 def once(api, source):
@@ -71,17 +70,16 @@ def test_read_once_says_why_it_cannot(api, server, files, cause):
 def test_in_cluster(api, service_account, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", CLOUD_ADDRESS)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(API_PORT))
-    assert once(api, SourceConfig()).synced
+    assert once(api, SourceConfig(service_account=service_account)).synced
 
 
 def test_a_pods_own_files_serve_an_https_server_but_never_a_plain_one(api, service_account, relay):
-    assert once(api, SourceConfig(api_servers=(API_URL,))).synced
+    assert once(api, SourceConfig(api_servers=(API_URL,), service_account=service_account)).synced
     with pytest.raises(FatalError, match="anonymous"):
-        once(api, SourceConfig(api_servers=(relay.url,)))
+        once(api, SourceConfig(api_servers=(relay.url,), service_account=service_account))
 
 
-def test_a_kubeconfig_plugin_is_asked_again_after_a_401(api, start_feed, tmp_path, monkeypatch):
-    monkeypatch.setattr(kubeconfig, "RELOAD_SECONDS", 0.5)
+def test_a_kubeconfig_plugin_is_asked_again_after_a_401(api, start_feed, tmp_path):
     small_cluster(api)
     issued = tmp_path / "issued"
     version = "client.authentication.k8s.io/v1"

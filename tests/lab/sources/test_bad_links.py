@@ -1,6 +1,5 @@
 """The feed recovers by itself, and never clears state. The API server is real; the faults are a relay's."""
 
-import itertools
 import shutil
 import ssl
 import time
@@ -12,7 +11,6 @@ from msgspec import structs
 
 from edgeproxy.lab import objects
 from edgeproxy.sources import limits
-from edgeproxy.sources.api import listing, reflector
 from tests.lab.control_plane import API_URL, ControlPlane
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, small_cluster, wait_changed, web
 from tests.lab.sources.relay import Relay, Request
@@ -110,27 +108,24 @@ def test_a_401_clears_nothing_and_a_rotated_token_is_picked_up(api, relay, start
     wait_changed(feed)
 
 
-def test_a_proxy_that_stays_up_and_goes_silent_is_left(api, relay, start_feed, monkeypatch):
+def test_a_proxy_that_stays_up_and_goes_silent_is_left(api, relay, start_feed):
     """kubernetes/kubernetes#76338, where TCP keepalive cannot help."""
-    monkeypatch.setattr(reflector, "GUARD_WATCH_SECONDS", (2, 2))
-    monkeypatch.setattr(reflector, "GRACE_SECONDS", 0.5)
     small_cluster(api)
-    feed = start_feed(api.netns, relay.source).wait_connected()
+    feed = start_feed(api.netns, relay.source, {"guard_watch": (2, 2), "watch_grace": 0.5}).wait_connected()
     relay.mute()
     change(api)
     wait_changed(feed)
 
 
-def test_a_quiet_watch_that_ends_on_time_is_no_failure(api, relay, start_feed, monkeypatch, caplog):
-    monkeypatch.setattr(reflector, "GUARD_WATCH_SECONDS", (2, 2))
+def test_a_quiet_watch_that_ends_on_time_is_no_failure(api, relay, start_feed, caplog):
     small_cluster(api)
-    feed = start_feed(api.netns, relay.source).wait_connected()
+    feed = start_feed(api.netns, relay.source, {"guard_watch": (2, 2)}).wait_connected()
     feed.wait(lambda: relay.count("services", "watch") >= 2, "the next watch")
     assert (relay.count("services", "list"), relay.count("namespaces", "watch"), caplog.text) == (1, 1, "")
 
 
-def test_a_list_that_is_cut_changes_nothing_and_goes_on_from_its_last_page(api, relay, feed, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_ITEMS", 2)
+def test_a_list_that_is_cut_changes_nothing_and_goes_on_from_its_last_page(api, relay, feed):
+    relay.page_items = 2
     relay.cut()
     feed.wait_connected(False)
     change(api)
@@ -154,8 +149,8 @@ def test_a_list_that_is_cut_changes_nothing_and_goes_on_from_its_last_page(api, 
     assert len(first_pages) == 1
 
 
-def test_an_expired_page_token_starts_the_list_again(api, relay, start_feed, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_ITEMS", 2)
+def test_an_expired_page_token_starts_the_list_again(api, relay, start_feed):
+    relay.page_items = 2
     small_cluster(api)
     relay.rule = lambda request: request.fail(410) if "continue" in request.query else request.forward()
     feed = start_feed(api.netns, relay.source).wait_connected()
@@ -213,31 +208,6 @@ def test_a_bad_reply_is_refused_and_the_last_state_stays(api, relay, feed, verb,
 
     before = feed.tables()
     relay.cut(rule)
-    feed.wait_problem("BadReply", cause)
-    assert feed.tables() == before
-    relay.mend()
-    change(api)
-    wait_changed(feed)
-
-
-@pytest.mark.parametrize(
-    ("limit", "cause"), [("LIST_PAGES", "more than 5 pages"), ("LIST_ITEMS", "more than 5 objects")]
-)
-def test_a_list_that_never_ends_is_refused(api, relay, feed, monkeypatch, limit, cause):
-    numbers = itertools.count()
-
-    def endless_pages(request):
-        if request.plural != "services":
-            request.forward()
-        elif request.is_watch:
-            request.fail(410)
-        else:
-            service = objects.service(f"more-{next(numbers)}", "None")
-            request.reply({"metadata": {"resourceVersion": "9", "continue": "next"}, "items": [service]})
-
-    before = feed.tables()
-    monkeypatch.setattr(limits, limit, 5)
-    relay.cut(endless_pages)
     feed.wait_problem("BadReply", cause)
     assert feed.tables() == before
     relay.mend()

@@ -12,7 +12,6 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from edgeproxy.sources.cache import keeper
 from edgeproxy.sources.cache.file import CacheFile, Header
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, small_cluster, wait_changed, web
 from tests.lab.sources.running import source_of
@@ -21,10 +20,9 @@ ANY = Header("here", frozenset(), 0)
 NOWHERE = "https://127.0.0.1:1"
 
 
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    for name in ("GATHER_SECONDS", "REST_SECONDS", "RETRY_SECONDS"):
-        monkeypatch.setattr(keeper, name, 0.05)
+@pytest.fixture
+def timings():
+    return {"cache_gather": 0.05, "cache_rest": 0.05, "cache_retry": 0.05}
 
 
 @pytest.fixture
@@ -70,7 +68,7 @@ def test_only_its_owner_can_read_it_and_it_holds_no_credentials(api, saved, path
     assert api.token.encode() not in path.read_bytes()
 
 
-def test_writes_follow_changes_and_stop_with_them(api, saved, start_feed, path):
+def test_writes_follow_changes_and_stop_with_them(api, saved, start_feed, path, timings):
     def writes():
         return int.from_bytes(path.read_bytes()[24:28])  # SQLite's file change counter.
 
@@ -81,7 +79,7 @@ def test_writes_follow_changes_and_stop_with_them(api, saved, start_feed, path):
         api.request(
             "PATCH", "/api/v1/namespaces/default/services/web", {"metadata": {"labels": {"n": str(count)}}}
         )
-        time.sleep(keeper.GATHER_SECONDS)
+        time.sleep(timings["cache_gather"])
     api.apply(slice_on("web", here=NEW))
     feed.wait_endpoints("web", {NEW})
     wait_saved(feed, path)

@@ -6,7 +6,7 @@ import yaml
 from edgeproxy.lab import objects
 from edgeproxy.lab.netns import Netns
 from edgeproxy.runtime.config import SourceConfig
-from edgeproxy.sources import file_watch, limits
+from edgeproxy.sources import limits
 from tests.lab.sources.examples import NEW, OLD, web
 
 
@@ -17,8 +17,12 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def start(start_feed, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(file_watch, "_POLL_SECONDS", 600)  # So that only inotify can pass these tests.
+def timings():
+    return {"file_poll": 600}  # So that only inotify can pass these tests.
+
+
+@pytest.fixture
+def start(start_feed, folder, tmp_path):
     netns = Netns("files", tmp_path)
     yield lambda root=folder, **more: start_feed(netns, SourceConfig(manifests=root), **more).wait_connected()
     netns.close()
@@ -93,12 +97,15 @@ def test_a_broken_file_is_named_and_its_last_content_stays(start, folder, spoil,
     feed.wait(lambda: not feed.reasons(), "the problem to clear")
 
 
-def test_too_many_files_are_refused_and_the_last_content_stays(start, folder, monkeypatch):
-    monkeypatch.setattr(limits, "MANIFEST_FILES", 2)
+def test_too_many_files_are_refused_and_the_last_content_stays(start, folder):
     save(folder / "web.yaml", *web())
     feed = start()
-    save(folder / "db.yaml", *web("db"))
-    feed.wait_problem("SourceUnreadable", "more than 2 manifests")
+    many = folder.with_name("many")
+    save(many / "db.yaml", *web("db"))
+    for number in range(limits.MANIFEST_FILES):
+        (many / f"{number}.yaml").touch()
+    many.rename(folder / "many")
+    feed.wait_problem("SourceUnreadable", "more than 10,000 manifests")
     assert (feed.endpoints("web"), feed.endpoints("db")) == ({OLD}, None)
 
 

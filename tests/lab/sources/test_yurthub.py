@@ -3,15 +3,13 @@
 import pytest
 
 from edgeproxy.runtime.config import SourceConfig
-from edgeproxy.sources.api import access
-from edgeproxy.sources.platforms import edge
 from tests.lab.sources.examples import change, small_cluster, wait_changed
 from tests.lab.sources.stand_ins import HUB, YurtHub
 
 
-@pytest.fixture(autouse=True)
-def frequent_cloud_checks(monkeypatch):
-    monkeypatch.setattr(edge, "CLOUD_CHECK_SECONDS", 0.3)
+@pytest.fixture
+def timings():
+    return {"cloud_check": 0.3}
 
 
 def test_the_api_servers_service_leads_to_the_hub_as_under_kube_proxy(api, start_relay, start_feed):
@@ -30,10 +28,9 @@ def test_the_api_servers_service_leads_to_the_hub_as_under_kube_proxy(api, start
 
 
 def test_the_plain_port_gets_the_pods_token_and_a_denial_without_one_is_explained(
-    api, start_relay, start_feed, monkeypatch, tmp_path
+    api, start_relay, start_feed, tmp_path
 ):
-    source = SourceConfig(api_servers=(start_relay(YurtHub, api, port=10261).url,))
-    monkeypatch.setattr(access, "SERVICE_ACCOUNT", tmp_path)
+    source = SourceConfig(api_servers=(start_relay(YurtHub, api, port=10261).url,), service_account=tmp_path)
     start_feed(api.netns, source).wait_problem("ApiDenied", "with no token YurtHub signs as the node")
     (tmp_path / "token").write_text(api.token)
     start_feed(api.netns, source).wait_connected()

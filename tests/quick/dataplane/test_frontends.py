@@ -28,8 +28,9 @@ def planned(planner):
 @given(events)
 def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
     context = State(Config("here"))
+    context.store.put(Namespace("ns1"))
     for kind in KINDS:
-        context.store.replace(kind, [Namespace("ns1")] if kind is Namespace else [])
+        context.store.mark_listed(kind)
     planner, tree, frontends = Planner(context, lambda: None), Tree(4, ()), {}
     kernel = tree.all_chains()
     for verb, record, _ in sequence:

@@ -72,4 +72,8 @@ def play(store, verb, record):
     elif verb == "delete":
         store.delete(type(record), record.key)
     else:
-        store.replace(type(record), [record, *list(store.table(type(record)).values())[1:]])
+        oldest = next(iter(store.table(type(record))), record.key)  # A list that lacks one object.
+        store.put(record)
+        if oldest != record.key:
+            store.delete(type(record), oldest)
+        store.mark_listed(type(record))

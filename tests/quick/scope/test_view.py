@@ -15,7 +15,10 @@ from tests.quick.scope.events import events, play
 def view_of(*records, kinds=KINDS):
     view = View(Store("here"), Policy(), Publisher(lambda: 0))
     for kind in kinds:
-        view.store.replace(kind, [record for record in records if isinstance(record, kind)])
+        for record in records:
+            if isinstance(record, kind):
+                view.store.put(record)
+        view.store.mark_listed(kind)
     view.refresh()
     return view
 

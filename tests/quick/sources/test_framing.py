@@ -6,11 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeproxy.sources import limits
 from edgeproxy.sources.api.errors import BadReplyError, StatusError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
 from edgeproxy.sources.api.protobuf import FrameSplitter
-from edgeproxy.sources.api.reflector import backoff
 from edgeproxy.sources.decode import SLICES
 
 DECOYS = st.sampled_from(['},{"metadata":{', '"items":[{"metadata"', "]}", "\\", "\n", "é"])
@@ -60,15 +58,6 @@ def test_a_list_that_is_not_whole_is_refused(body):
         splitter.finish()
 
 
-def test_a_page_has_a_limit(monkeypatch):
-    monkeypatch.setattr(limits, "PAGE_BYTES", limits.MIB)
-    splitter = ListSplitter()
-    splitter.feed(b'{"items":[')
-    with pytest.raises(BadReplyError, match="a list page is larger than 1 MiB"):
-        for _ in range(200):
-            splitter.feed(b'{"a":"%b"},' % (b"x" * 10_000))
-
-
 @given(ITEMS, st.integers(1, 300))
 def test_a_watch_gives_each_event_once_however_it_is_cut(items, size):
     body = "".join(json.dumps({"type": "ADDED", "object": item}) + "\n" for item in items).encode()
@@ -113,11 +102,6 @@ def test_any_protobuf_is_read_or_refused(message):
 def test_a_protobuf_event_is_refused_on_its_length_alone():
     with pytest.raises(BadReplyError, match="larger than 16 MiB"):
         list(FrameSplitter(SLICES).feed(b"\x7f\0\0\0"))
-
-
-@pytest.mark.parametrize(("failures", "span"), [(0, (0.125, 0.5)), (3, (1, 4)), (4, (2, 8)), (10**6, (2, 8))])
-def test_backoff_is_jittered_and_capped(failures, span):
-    assert backoff(failures, lambda *ends: ends) == span
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import yaml
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Namespace, Node, Service
 from edgeproxy.lab import objects
-from edgeproxy.sources.manifests import implied
 from edgeproxy.sources.manifests.documents import read_entries
 from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.folder import Folder, list_files
@@ -139,12 +138,12 @@ def test_a_service_without_a_cluster_ip_gets_one_from_its_name(site):
     assert site.cluster_ips()["y"] == ("10.111.112.80",)
 
 
-def test_a_newcomer_never_takes_an_assigned_address(site, monkeypatch):
-    monkeypatch.setattr(implied, "ASSIGNED", implied.IPv4Network("10.111.0.0/28"))
-    site.save("a.json", *(objects.service(f"old{count}") for count in range(7)))
+def test_a_newcomer_never_takes_an_assigned_address(site):
+    """Among this many names, about 15 of the new ones hash to the address of an old one."""
+    site.save("a.json", *(objects.service(f"old{count}") for count in range(1000)))
     before = site.cluster_ips()
-    site.save("b.json", *(objects.service(f"new{count}") for count in range(7)))
-    assert before.items() <= site.cluster_ips().items() and len(set(site.cluster_ips().values())) == 14
+    site.save("b.json", *(objects.service(f"new{count}") for count in range(1000)))
+    assert before.items() <= site.cluster_ips().items() and len(set(site.cluster_ips().values())) == 2000
 
 
 def test_a_bad_object_keeps_its_last_version_and_the_rest_of_its_file_is_applied(site):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from edgeproxy.cluster.records import Node
 from edgeproxy.scope.policy import Policy
 from edgeproxy.scope.tiers import CLUSTER, GROUP, UNGROUPED, Place, Reach, Tier, admits, group_of
-from edgeproxy.sources.api.listing import Query
 from edgeproxy.sources.api.node_queries import MAX_SELECTORS, queries_for, queries_for_changes
+from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.decode import NODES
 
 POLICY = Policy(group_labels=("first", "second"))

@@ -1,7 +1,10 @@
-"""Requests that only count if the cloud answered them."""
+"""Requests through MetaServer that count only if the cloud answered them.
+
+MetaServer relays a request to the cloud. If that fails, it answers 200 all the same, from its rows: the
+objects in edgecore's database on this node.
+"""
 
 import random
-import time
 from collections.abc import Callable
 from urllib.parse import quote
 
@@ -12,15 +15,14 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.api.client import read_some
 from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
 from edgeproxy.sources.api.framing import ListMeta
-from edgeproxy.sources.api.listing import Listing, Query, read_page
+from edgeproxy.sources.api.listing import Listing, read_page
+from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link
 from edgeproxy.sources.decode import NAMESPACES, UNREADABLE, Item, Resource, number_of
+from edgeproxy.sources.pacing import now
 from edgeproxy.sources.platforms.edge import CloudLink
 
-RELAY_SECONDS = 10.0  # MetaServer waits this long for the cloud, and then answers from its rows.
-DENIED_RETRY_SECONDS = 30.0  # Only an administrator ends a denial, and each try crosses the uplink.
-
-_FIRST_PAGE_ITEMS, _LEAST_PAGE_ITEMS = 200, 3  # A page must cross the uplink within RELAY_SECONDS.
+_FIRST_PAGE_ITEMS, _LEAST_PAGE_ITEMS = 200, 3  # A page must cross the uplink within Timings.relay.
 _FRESH_SECONDS = 1  # Requests that start together share one look at the cloud's version.
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
@@ -32,9 +34,9 @@ class NotRelayedError(BadReplyError):
 class DeniedError(SourceError):
     reason = "ApiDenied"
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, retry_after: float) -> None:
         super().__init__(message)
-        self.retry_after = DENIED_RETRY_SECONDS
+        self.retry_after = retry_after
 
 
 class _ReviewStatus(msgspec.Struct):
@@ -48,6 +50,7 @@ class _Review(msgspec.Struct):
 class Cloud(CloudLink):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
+        self._timings = link.timings
         link.client.default_query = _unique_options
         self._page_items = _FIRST_PAGE_ITEMS
         self._version, self._fresh_until = 0, 0.0
@@ -61,22 +64,23 @@ class Cloud(CloudLink):
             raise DeniedError(
                 "MetaServer refuses the token (401). With requireAuthorization, cloudcore needs get on"
                 " serviceaccountaccesses.policy.kubeedge.io, serviceaccounts, roles, clusterroles and their"
-                " bindings, which the chart grants when apiServers is https"
+                " bindings, which the chart grants when apiServers is https",
+                self._timings.denied_retry,
             ) from None
         except LinkError:
             await self.require("list", NAMESPACES.path)  # A denial looks like an outage.
             raise
-        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        self._fresh_until = now() + _FRESH_SECONDS
         return self._version
 
     async def read_list(self, query: Query, slim: Callable[[Item], Item]) -> Listing:
         oldest, listing = await self._recent_version(), Listing(query, slim, self._page_items)
-        began, relayed = time.monotonic(), False
+        began, relayed = now(), False
         try:
             await listing.read(self.link.client)
             relayed = all(_is_relayed(page, oldest) for page in listing.pages)
         finally:
-            self._fit_pages(relayed, len(listing.pages), time.monotonic() - began)
+            self._fit_pages(relayed, len(listing.pages), now() - began)
         if not relayed:
             raise await self._not_relayed(query.resource)
         return listing
@@ -92,11 +96,16 @@ class Cloud(CloudLink):
             return len(first)
         return None if page.remaining_item_count is None else len(first) + page.remaining_item_count
 
+    async def require_watchable(self, resource: Resource) -> None:
+        """Raise SourceError unless a watch is safe: cloudcore hangs or exits on a kind it cannot list."""
+        await self.require("watch", resource.path)
+        await self.count(resource)
+
     async def get(self, resource: Resource, key: Key) -> Item | None:
-        """Nothing shows whether the reply is a stored row. It is one if `version` fails afterwards."""
+        """The reply may be a stored row, unmarked. Believe it only if `version` then succeeds."""
         prefix, _, plural = resource.path.rpartition("/")
         namespace, name = (quote(part, safe="") for part in key)
-        began = time.monotonic()
+        began = now()
         try:
             async with self.link.client.request(
                 f"{prefix}/namespaces/{namespace}/{plural}/{name}", {}
@@ -106,7 +115,7 @@ class Cloud(CloudLink):
             if error.code != 404:
                 raise
             item = None
-        if time.monotonic() - began >= RELAY_SECONDS:
+        if now() - began >= self._timings.relay:
             raise LinkError("cannot reach the API server: the cloud does not answer MetaServer in time")
         return item
 
@@ -128,7 +137,8 @@ class Cloud(CloudLink):
         except StatusError as error:
             if error.code == 403 and "impersonate" in error.message:
                 raise DeniedError(
-                    f"{error.message[:300]}; set the chart's kubeedge.cloudHubAuthorization"
+                    f"{error.message[:300]}; set the chart's kubeedge.cloudHubAuthorization",
+                    self._timings.denied_retry,
                 ) from None
             return
         except UNREADABLE:
@@ -136,17 +146,19 @@ class Cloud(CloudLink):
         if not answer.status.allowed:
             raise DeniedError(
                 f"cloudcore lacks the right to {verb} {plural}{'.' * bool(group)}{group}. With"
-                " cloudHub.authorization it asks as this node: set the chart's kubeedge.cloudHubAuthorization"
+                " cloudHub.authorization it asks as this node: set the chart's"
+                " kubeedge.cloudHubAuthorization",
+                self._timings.denied_retry,
             )
 
     def _fit_pages(self, relayed: bool, pages: int, seconds: float) -> None:
-        if not relayed and seconds >= RELAY_SECONDS:
+        if not relayed and seconds >= self._timings.relay:
             self._page_items = max(self._page_items // 4, _LEAST_PAGE_ITEMS)
-        elif relayed and pages > 1 and seconds / pages < RELAY_SECONDS / 10:
+        elif relayed and pages > 1 and seconds / pages < self._timings.relay / 10:
             self._page_items = min(self._page_items * 2, _FIRST_PAGE_ITEMS)
 
     async def _recent_version(self) -> int:
-        return self._version if time.monotonic() < self._fresh_until else await self.version()
+        return self._version if now() < self._fresh_until else await self.version()
 
     async def _not_relayed(self, resource: Resource) -> NotRelayedError:
         """Raises the error of a likelier cause, if there is one: an outage or a denial."""
@@ -156,9 +168,10 @@ class Cloud(CloudLink):
 
 
 def _unique_options() -> dict[str, str]:
-    """Identical requests share one result in MetaServer. After a race, that can be a failure that never ends.
+    """Options that make a request differ from every other, and have no effect.
 
-    The first option sets a list apart, and the second a write. Neither changes what they do.
+    MetaServer gives identical requests one shared result. After a race, that can be a failure that is never
+    forgotten. It compares lists by the first option, and writes by the second.
     """
     number = random.randrange(10**6, 10**9)
     return {"timeoutSeconds": str(number), "fieldManager": f"edgeproxy-{number}"}

@@ -61,7 +61,7 @@ def with_endpoints_of(damaged: Item, legacy: Item | None) -> Item | None:
     fits = [
         each for each in legacy.records if isinstance(each, EndpointSlice) and each.family == record.family
     ]
-    # The damage spares the node and the pod of the first endpoint.
+    # The filter leaves the first endpoint's node and pod as they are, so those must match.
     if len(fits) != 1 or not _pods(record) <= _pods(fits[0]):
         return None
     whole = structs.replace(record, ports=fits[0].ports, endpoints=fits[0].endpoints)

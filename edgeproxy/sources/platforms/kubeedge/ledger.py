@@ -1,9 +1,13 @@
-"""Which version of each object of one kind is in force, and so which of MetaServer's rows to believe. No I/O.
+"""Which of MetaServer's rows to believe, for one kind of object. No I/O.
 
-A row of an object that is not in force may be news, or the ghost of one that was deleted. It is news if it
-is newer than `floor`, a version of the cluster from before any ghost that could be met. An older one is a
-ghost if a list has said so. After a restart there is no list, only the cache: then a row that equals the
-cache is believed, and any other is a doubt, for the cloud to settle.
+The row of a known object counts if its version is newer. The row of an unknown object is either a new object,
+or left over from a deleted one: MetaServer keeps those for ever. `floor` tells them apart. It is the
+cluster's version at the last list or, before any list, at the agent's start.
+
+    newer than the floor            A new object.
+    older, and a list lacked it     Left over.
+    older, with no list so far      Believed if it equals the cache. Otherwise it is a doubt: the Mirror
+                                    asks the cloud about it, as about any cached object that has no row.
 """
 
 from collections.abc import Iterable

@@ -2,55 +2,57 @@
 
 import asyncio
 import random
-import time
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.sources.api.errors import BadReplyError, LinkError
 from edgeproxy.sources.api.framing import EventSplitter
-from edgeproxy.sources.api.listing import Query, query_by_key
-from edgeproxy.sources.api.reflector import GRACE_SECONDS, raise_if_error
+from edgeproxy.sources.api.query import Query, query_by_key
+from edgeproxy.sources.api.reflector import raise_if_error
 from edgeproxy.sources.api.store_sink import StoreSink
 from edgeproxy.sources.decode import Item, Resource, number_of
-from edgeproxy.sources.pacing import Pacer
+from edgeproxy.sources.pacing import Pacer, now
 from edgeproxy.sources.platforms.kubeedge.cloud import Cloud
 from edgeproxy.sources.platforms.kubeedge.ledger import Ledger
 
-# A list is the only cure for a change that edgecore acknowledged and did not store.
-RELIST_SECONDS = (3600, 3 * 3600)
-RECOUNT_SECONDS = 1.0  # Time for an event that is on its way.
-
 MAX_REQUESTS = 30  # Past this many, one list is quicker: edgecore sends the cloud 30 messages a second.
 _MAX_DELETED = 10_000  # Past this many, a list is due, which lets the ledger forget them.
-_COUNTS = 3
-_WATCH_TIMEOUTS = (3600, 10**6)  # Never reached. Watches with the same one would share one registration.
+_COUNTS = 3  # This many counts in a row must differ from ours before a list is made.
+# No watch lasts this long. The number only makes each differ: identical ones share a listener in cloudcore.
+_WATCH_TIMEOUTS = (3600, 10**6)
 
 
 class Mirror:
     def __init__(self, cloud: Cloud, resource: Resource, sink: StoreSink) -> None:
-        self.resource = resource
-        self._cloud, self._sink, self._health = cloud, sink, cloud.link.health
+        self.resource, self._timings = resource, cloud.link.timings
+        self._cloud, self._sink, self._status = cloud, sink, cloud.link.status
         self._ledger = Ledger(0, sink.object_keys())
-        self._rows: dict[Key, int] = {}
+        self._rows: dict[Key, int] = {}  # The version of each row, as a watch last showed it.
         self._arrived = 0  # The lowest version among the rows that changed since `take_oldest_arrival`.
-        self._list_at = time.monotonic() + random.uniform(*RELIST_SECONDS) if self._ledger.doubts else 0.0
+        cached = bool(self._ledger.doubts)
+        self._list_at = now() + random.uniform(*self._timings.relist) if cached else 0.0
         self._lock = asyncio.Lock()  # Watches overlap, and lists and GETs run beside them.
 
-    async def prepare(self, cloud_version: int) -> None:
-        """Make ready to watch. cloudcore hangs or exits on a watch of a kind that it cannot list."""
+    async def list_if_due(self, cloud_version: int) -> None:
         if cloud_version < max(self._ledger.floor, *self._rows.values(), 0):  # etcd was restored.
             self._list_at = 0
         self._ledger.floor = self._ledger.floor or cloud_version
         if self._is_list_due():
+            await self.choose_resource()
             await self.relist()
-        else:
-            await self._cloud.count(self.resource)
+
+    async def choose_resource(self) -> bool:
+        """Return whether `resource` has changed, which makes a list due. Only endpoints have a choice."""
+        return False
+
+    async def require_watchable(self) -> None:
+        await self._cloud.require_watchable(self.resource)
 
     async def watch(self, opened: asyncio.Event) -> None:
         seconds, splitter, pacer = random.randint(*_WATCH_TIMEOUTS), EventSplitter(), Pacer()
         resource, parameters = self.resource, {"watch": "1", "timeoutSeconds": str(seconds)}
         async with self._cloud.link.client.request(resource.path, parameters) as reply:
             opened.set()
-            async for piece in reply.body(seconds + GRACE_SECONDS):
+            async for piece in reply.body(seconds + self._timings.watch_grace):
                 for event in splitter.feed(piece):
                     raise_if_error(event)
                     async with self._lock:
@@ -77,7 +79,7 @@ class Mirror:
         for _ in range(_COUNTS):
             if await self._cloud.count(self.resource) == len(self._ledger.items):
                 return None
-            await asyncio.sleep(RECOUNT_SECONDS)
+            await asyncio.sleep(self._timings.recount)
         return await self.relist()
 
     async def relist(self) -> None:
@@ -85,14 +87,14 @@ class Mirror:
             listing = await self._cloud.read_list(Query(self.resource), self._sink.slim)
             if not listing.items:  # Every cluster has the Namespace `default`, and `kubernetes` in it.
                 raise BadReplyError(f"the {self.resource.name} list is empty, so it is not believed")
-            self._health.heard()
+            self._status.heard()
             provisional = await self._mend(listing.items)
             await self._sink.replace(listing.items.values())
             self._ledger.replace(listing.items.values(), number_of(listing.version))
             self._ledger.provisional = provisional
             self._rows = {key: version for key, version in self._rows.items() if key in listing.items}
-            self._health.note_faults(self, self.resource, listing.items.values())
-            self._list_at = time.monotonic() + random.uniform(*RELIST_SECONDS)
+            self._status.note_faults(self, self.resource, listing.items.values())
+            self._list_at = now() + random.uniform(*self._timings.relist)
 
     async def _mend(self, listed: dict[Key, Item]) -> set[Key]:
         """Correct listed objects in place. Return those whose content is only provisional."""
@@ -103,10 +105,10 @@ class Mirror:
         return item
 
     def _is_list_due(self) -> bool:
-        return time.monotonic() >= self._list_at or len(self._ledger.deleted) > _MAX_DELETED
+        return now() >= self._list_at or len(self._ledger.deleted) > _MAX_DELETED
 
     async def _settle(self, key: Key) -> None:
-        """By a list, since a GET of a deleted object returns its ghost."""
+        """Ask the cloud about one object: by a list, as a GET of a deleted one returns its stale row."""
         async with self._lock:
             listing = await self._cloud.read_list(query_by_key(self.resource, key), self._sink.slim)
             provisional = await self._mend(listing.items)
@@ -118,9 +120,9 @@ class Mirror:
 
     async def _row_stored(self, row: Item) -> None:
         version = number_of(row.version)
-        # A ghost is replayed for ever, so only an object that may exist counts as an arrival.
         if (item := self._ledger.judge(row, self._sink.records_of(row.key))) is not None:
             await self._put(await self._completed(item))
+        # A deleted object's stale row is replayed for ever, so it does not count as an arrival.
         may_exist = row.key in self._ledger.items or row.key in self._ledger.doubts
         if may_exist and self._rows.get(row.key) != version:
             self._rows[row.key], self._arrived = version, min(version, self._arrived or version)
@@ -133,10 +135,10 @@ class Mirror:
     async def _put(self, item: Item) -> None:
         await self._sink.put(item)
         self._ledger.put(item)
-        self._health.note_fault(self, self.resource, item)
+        self._status.note_fault(self, self.resource, item)
 
     def _delete(self, item: Item) -> None:
         self._sink.delete(item)
         self._ledger.delete(item.key, number_of(item.version))
         self._rows.pop(item.key, None)
-        self._health.note_fault(self, self.resource, item, gone=True)
+        self._status.note_fault(self, self.resource, item, gone=True)

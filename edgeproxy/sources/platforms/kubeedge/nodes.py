@@ -5,23 +5,19 @@ cloudcore takes that for the deletion of the watching node, and drops its connec
 """
 
 import asyncio
-import time
 
 from edgeproxy.cluster.records import EndpointSlice, Node, Record
 from edgeproxy.cluster.store import Store
-from edgeproxy.sources.api.listing import Listing, Query
+from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.node_queries import queries_for_changes
+from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Sink
 from edgeproxy.sources.decode import NODES, Item, number_of
+from edgeproxy.sources.pacing import now
 from edgeproxy.sources.platforms.edge import EdgeReflector
 from edgeproxy.sources.platforms.kubeedge.cloud import Cloud
 
-POLL_SECONDS = 45.0  # Then it waits for the next check of the cloud link, which makes about a minute.
-LEAST_POLL_SECONDS = 5.0
-# A listed Node is about 7 KB, so a large group is listed less often.
-LIST_SECONDS, LIST_SECONDS_PER_NODE, MAX_LIST_SECONDS = 270.0, 30.0, 3600.0
-
-_MAX_STRANGERS = 10_000
+_MAX_UNKNOWN = 10_000
 
 
 class _NodeReflector(EdgeReflector):
@@ -66,7 +62,7 @@ class NodePoller(_NodeReflector):
         self._store = store
         self._members: list[Node] = []
         self._due, self._poll_at, self._list_at = asyncio.Event(), 0.0, 0.0
-        self._strangers: set[str] = set()  # Unknown Nodes that have already caused a poll.
+        self._unknown: set[str] = set()  # Unknown Nodes that have already caused a poll.
 
     async def run(self) -> None:
         self._store.observers.append(self._object_changed)
@@ -81,35 +77,35 @@ class NodePoller(_NodeReflector):
         listing = await super().read_list(query)
         records = (record for item in listing.items.values() for record in item.records or ())
         self._members = [record for record in records if isinstance(record, Node)]
-        pause = max(LIST_SECONDS, LIST_SECONDS_PER_NODE * len(self._members))
-        self._list_at = time.monotonic() + min(pause, MAX_LIST_SECONDS)
+        least, most = self.timings.node_list
+        self._list_at = now() + min(max(least, self.timings.node_list_per_node * len(self._members)), most)
         return listing
 
     async def watch(self) -> None:
         """Return when a list is due."""
-        self.link.health.watching(self)
+        self.link.status.watching(self)
         self.version, self._failures = "", 0
         while True:
-            self._poll_at = time.monotonic() + POLL_SECONDS
-            await asyncio.sleep(LEAST_POLL_SECONDS)
+            self._poll_at = now() + self.timings.node_poll
+            await asyncio.sleep(self.timings.least_node_poll)
             await self._due.wait()
             self._due.clear()
             self._poll_at = float("inf")
-            if time.monotonic() >= self._list_at:
+            if now() >= self._list_at:
                 return
             for query in queries_for_changes(self.query, self._members):
                 if (await self._cloud.read_list(query, self.sink.slim)).items:
                     return
 
     def _link_checked(self, online: bool) -> None:
-        if not online or time.monotonic() >= self._poll_at:
+        if not online or now() >= self._poll_at:
             self._due.set()
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
         if not (isinstance(new, EndpointSlice) and self._store.synced):
             return
         before = {each.node for each in old.endpoints} if isinstance(old, EndpointSlice) else set()
-        for node in {each.node for each in new.endpoints} - before - self._strangers:
-            if node and not self._store.node(node) and len(self._strangers) < _MAX_STRANGERS:
-                self._strangers.add(node)
+        for node in {each.node for each in new.endpoints} - before - self._unknown:
+            if node and not self._store.node(node) and len(self._unknown) < _MAX_UNKNOWN:
+                self._unknown.add(node)
                 self._due.set()

@@ -9,7 +9,7 @@ from msgspec import structs
 from edgeproxy.cluster.records import Key
 from edgeproxy.cluster.store import Store
 from edgeproxy.scope.policy import API_SERVER
-from edgeproxy.sources.api.listing import Query, query_by_key
+from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.store_sink import StoreSink, object_key
 from edgeproxy.sources.decode import ENDPOINTS, SLICES, Item, Resource, number_of
 from edgeproxy.sources.platforms.kubeedge import filters
@@ -18,7 +18,7 @@ from edgeproxy.sources.platforms.kubeedge.ledger import Ledger
 from edgeproxy.sources.platforms.kubeedge.mirror import MAX_REQUESTS, Mirror
 
 _GETS_AT_ONCE = 4  # Enough for edgecore's 30 messages a second, and few enough to cross a thin link in time.
-# This many end well within the 30 s for which edgecore stays offline once it is cut off.
+# Once cut off, edgecore stays offline for 30 s. This many GETs take less, so a check after them sees it.
 _GETS_BETWEEN_CHECKS = 60
 
 log = logging.getLogger("edgeproxy")
@@ -29,19 +29,20 @@ class SliceMirror(Mirror):
         was_legacy = any(object_key(key) != key for key in store.slices)
         super().__init__(cloud, ENDPOINTS if was_legacy else SLICES, sink)
         self._store = store
-        # The first release left this slice empty, and may have left others filtered for an earlier group.
+        # An empty default/kubernetes marks a cache of the first release, in which slices may still be
+        # filtered for a group that this node has left.
         self._must_refetch = any(not each.endpoints for each in store.slices_of(API_SERVER))
 
-    async def prepare(self, cloud_version: int) -> None:
-        await self.choose_resource()
-        await super().prepare(cloud_version)
+    async def require_watchable(self) -> None:
+        if await self.choose_resource():  # It chooses slices only if they are watchable.
+            await self.relist()
+        if self.resource is ENDPOINTS:
+            await super().require_watchable()
 
     async def choose_resource(self) -> bool:
-        """Return whether the choice has changed, and with that a list is due."""
         chosen, why = SLICES, "cloudcore may read them"
         try:
-            await self._cloud.require("watch", SLICES.path)
-            await self._cloud.count(SLICES)
+            await self._cloud.require_watchable(SLICES)
         except (DeniedError, NotRelayedError) as error:
             if isinstance(error, NotRelayedError) and self.resource is SLICES and self._store.slices:
                 raise  # One slow reply must not swap slices that work.

@@ -1,13 +1,21 @@
-"""Follows the cluster through MetaServer, in rounds.
+"""Follows the cluster through KubeEdge's MetaServer.
 
-A round opens a new watch on Namespaces, Services and slices, and then closes the old ones, so no event falls
-between them. The new watches replay the rows, which shows the pushes that the old ones kept quiet about.
+Theory of operation. cloudcore pushes objects to edgecore, which stores them as rows. A watch on MetaServer
+ignores the version that it is given: it replays every row, and then reports later pushes, but not all of
+them. So watches are not resumed. They are replaced, in rounds.
 
-While a round finds rows that changed before the first round, cloudcore is still catching up, and the next
-comes soon. A round that finds none is quiet. Each kind is then checked against the cloud's count of it, which
-finds the deletions that MetaServer never reports, and the state is current. Quiet rounds grow minutes apart.
+    start        Reach the cloud. List each kind for which there is no cache, or whose list is due. Check
+                 that each kind may be watched.
+    a round      Open a new watch on Namespaces, Services and slices, and then close the old ones, so that
+                 no event falls between them. The replay shows the pushes that the old watches left out.
+    catching up  The round found a changed row that is older than the start: cloudcore is still pushing its
+                 backlog. The next round comes soon.
+    quiet        The round found none. Compare each kind's count with the cloud's, since MetaServer never
+                 reports a deletion that happened in an outage, and list if they differ. Now the state is
+                 current, and rounds grow minutes apart.
 
-Any failure closes the watches. The mirrors keep what they know, so starting again fetches only what changed.
+Any failure closes the watches, and leads to the start after a backoff. Each kind's Mirror keeps what it
+knows, so starting again fetches only what has changed. Nodes are followed apart, in `nodes.py`.
 """
 
 import asyncio
@@ -19,9 +27,9 @@ from edgeproxy.cluster.records import EndpointSlice, Namespace, Node, Record, Se
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources.api.errors import SourceError
-from edgeproxy.sources.api.listing import Query, query_by_key
 from edgeproxy.sources.api.nodes import NodeWatches
-from edgeproxy.sources.api.reflector import Link, Reflector, Sink, backoff, retrying
+from edgeproxy.sources.api.query import Query, query_by_key
+from edgeproxy.sources.api.reflector import Link, Reflector, Sink, retrying
 from edgeproxy.sources.api.store_sink import Gate, StoreSink, open_gate
 from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, NODES, SERVICES
 from edgeproxy.sources.platforms.kubeedge import filters
@@ -30,19 +38,16 @@ from edgeproxy.sources.platforms.kubeedge.mirror import Mirror
 from edgeproxy.sources.platforms.kubeedge.nodes import NodePoller, OwnNodeReflector
 from edgeproxy.sources.platforms.kubeedge.slices import SliceMirror
 
-REPLAY_SECONDS = 1.0  # A replay has no end marker. One that takes longer only costs another round.
-FIRST_PAUSE_SECONDS = 2.0
-LONGEST_PAUSE_SECONDS = (300, 600)
-
-_BUSY_GROWTH, _QUIET_GROWTH = 2, 8
+_BUSY_GROWTH, _QUIET_GROWTH = 2, 8  # The factor by which the pause between two rounds grows.
 
 
 class MetaServerSource:
     def __init__(self, context: State, link: Link) -> None:
-        self._store, self._health = context.store, link.health
+        self._store, self._status = context.store, link.status
+        self._timings = link.timings
         self._cloud = Cloud(link)
         self._nodes = NodeWatches(
-            context, link.health, self._node_reflector, False, self._before_nodes_change
+            context, link.status, self._node_reflector, False, self._before_nodes_change
         )
         self._slices = SliceMirror(self._cloud, self._store, StoreSink(self._store, EndpointSlice, open_gate))
         self._failures = 0
@@ -74,28 +79,28 @@ class MetaServerSource:
         synced = asyncio.Event()
         self._store.on_synced.append(synced.set)
         with ExitStack() as stack:
-            stack.enter_context(self._health.tracking(self))
+            stack.enter_context(self._status.tracking(self))
             for mirror in mirrors:
-                stack.callback(self._health.note_faults, mirror, mirror.resource, ())
+                stack.callback(self._status.note_faults, mirror, mirror.resource, ())
             while True:
                 try:
                     listed = not self._store.synced
                     version = await self._cloud.version()
-                    self._health.heard()
+                    self._status.heard()
                     for mirror in mirrors:
-                        await mirror.prepare(version)
+                        await mirror.list_if_due(version)
                     if not self._store.synced:  # The first watches flood cloudcore, so all lists go first.
                         await synced.wait()
                     for mirror in mirrors:
-                        await self._cloud.require("watch", mirror.resource.path)
+                        await mirror.require_watchable()
                     async with asyncio.TaskGroup() as watches:
                         await self._rounds(mirrors, watches, version, listed and not self._failures)
                 except* SourceError as errors:
                     error = errors.exceptions[0]
                     assert isinstance(error, SourceError)
-                    self._health.failed(self, error)
+                    self._status.failed(self, error)
                     self._failures += 1
-                    await asyncio.sleep(error.retry_after + backoff(self._failures - 1))
+                    await asyncio.sleep(error.retry_after + self._timings.backoff(self._failures - 1))
 
     async def _rounds(
         self, mirrors: list[Mirror], watches: asyncio.TaskGroup, version: int, listed: bool
@@ -103,9 +108,9 @@ class MetaServerSource:
         """`version` is the cluster's, from before the first round. `listed`: lists have just been read."""
         open_watches = await self._open(mirrors, watches, [])
         if listed:
-            self._health.watching(self)
+            self._status.watching(self)
         _is_catching_up(mirrors, version)  # In the first replay, every row is new to the mirrors.
-        pause = FIRST_PAUSE_SECONDS
+        pause = self._timings.first_round
         while True:
             await asyncio.sleep(pause)
             if self._slices.resource is ENDPOINTS and await self._slices.choose_resource():
@@ -116,9 +121,9 @@ class MetaServerSource:
                 for mirror in mirrors:
                     await mirror.check()
                 self._failures = 0
-                self._health.watching(self)
+                self._status.watching(self)
             growth = _BUSY_GROWTH if catching_up else _QUIET_GROWTH
-            pause = min(pause * growth, random.uniform(*LONGEST_PAUSE_SECONDS))
+            pause = min(pause * growth, random.uniform(*self._timings.longest_round))
 
     async def _open(
         self, mirrors: list[Mirror], watches: asyncio.TaskGroup, old: list[asyncio.Task[None]]
@@ -128,7 +133,8 @@ class MetaServerSource:
             opened = asyncio.Event()
             new.append(watches.create_task(mirror.watch(opened), name=f"watch {mirror.resource.name}"))
             await opened.wait()
-        await asyncio.sleep(REPLAY_SECONDS)  # MetaServer loses what is pushed during a watch's replay.
+        # A watch misses what is pushed during its replay, so the old one stays until that is over.
+        await asyncio.sleep(self._timings.replay)
         for task in old:
             task.cancel()
         return new
@@ -142,11 +148,11 @@ class MetaServerSource:
         """The endpoints of a new group, or of a new member, must be held before they are wanted."""
         if self._store.synced and filters.joins_our_group(self._store, nodes):
             filtered = filters.filtered_services(self._store)
-            await retrying(self._health, lambda: self._slices.refetch(filtered))
+            await retrying(self._cloud.link, lambda: self._slices.refetch(filtered))
 
     @asynccontextmanager
     async def _service_gate(self, records: Iterable[Record]) -> AsyncIterator[None]:
-        """Likewise for a Service that is no longer filtered."""
+        """Holds back a Service that cloudcore no longer filters, until its other endpoints are fetched."""
         services, held = list(records), self._store.services
         freed = [
             s.key for s in services if filters.is_filtered(held.get(s.key)) and not filters.is_filtered(s)

@@ -1,4 +1,7 @@
-"""How the reflectors fare, told once for them all."""
+"""Merges the states of a source's reflectors: the store is current only while none is behind.
+
+It also reports their errors as problems, one for each reason. `who` is any object that stands for a reporter.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +14,7 @@ from edgeproxy.sources.decode import Item, Resource
 from edgeproxy.sources.freshness import Freshness
 
 
-class Health:
+class SyncStatus:
     def __init__(self, context: Context, freshness: Freshness, subject: str) -> None:
         self._store, self._problems = context.store, context.problems
         self._freshness, self._subject = freshness, subject
@@ -46,9 +49,9 @@ class Health:
     def watching(self, who: object) -> None:
         self.heard()
         self._set_error(who, None)
-        self.level(who)
+        self.caught_up(who)
 
-    def level(self, who: object) -> None:
+    def caught_up(self, who: object) -> None:
         self._behind.discard(who)
         if not self._behind and self._store.synced:
             self._freshness.caught_up()
@@ -70,7 +73,7 @@ class Health:
             self._problems.clear("BadObject", faults.pop(item.key))
 
     def _set_error(self, who: object, error: tuple[str, str] | None) -> None:
-        """Of several errors with one reason, the oldest speaks, so that the log does not flap."""
+        """Of several errors with one reason, the oldest is shown, so that the log does not flap."""
         reasons = {each[0] for each in (self._errors.get(who), error) if each}
         if error:
             self._errors[who] = error

@@ -1,0 +1,49 @@
+"""How long the sources wait for what, in seconds. A pair is a range, from which a time is drawn at random."""
+
+import random
+
+from msgspec import Struct
+
+
+class Timings(Struct, frozen=True, kw_only=True):
+    # An API server
+    first_backoff: float = 0.5
+    max_backoff: float = 8  # With 5 s to connect, the agent is back within 15 s of the link.
+    watch: tuple[int, int] = (300, 600)  # How long the server keeps a watch open, as client-go has it.
+    # Shorter for the watch on Services: a quiet cluster sends nothing, so only the timely end of a watch
+    # proves that a proxy on the way still passes data.
+    guard_watch: tuple[int, int] = (120, 180)
+    watch_grace: float = 15  # How late a watch may end.
+    shortest_watch: float = 1  # One that ends sooner, with no event, has failed.
+    kubeconfig_reload: float = 5  # The least time between two readings: each costs a second of CPU.
+
+    # MetaServer and YurtHub
+    cloud_check: float = 30  # cloudcore serves all nodes from one goroutine, so this must stay rare.
+
+    # MetaServer alone
+    relay: float = 10  # It waits this long for the cloud, and then answers from its own storage.
+    denied_retry: float = 30  # Only an administrator ends a denial, and each try crosses the uplink.
+    replay: float = 1  # A replay has no end marker. One that takes longer only costs another round.
+    first_round: float = 2  # The pause after the first round of watches.
+    longest_round: tuple[float, float] = (300, 600)
+    recount: float = 1  # Between two counts of a kind: time for an event that is on its way.
+    relist: tuple[float, float] = (3600, 3 * 3600)  # Only a list mends a change that edgecore has lost.
+    node_poll: float = 45  # The poll then waits for the next cloud check, which makes about a minute.
+    least_node_poll: float = 5
+    node_list: tuple[float, float] = (270, 3600)  # Not drawn: the least and the most between two lists.
+    node_list_per_node: float = 30  # A listed Node is about 7 KB, so a large group is listed less often.
+
+    # Files
+    file_poll: float = 5  # For what inotify misses: network file systems, a link's target, a missing folder.
+    cache_gather: float = 0.2  # From a change to its write. Changes come in bursts.
+    cache_rest: float = 2  # The least time between two writes, for the sake of SD cards.
+    cache_retry: float = 10
+    cache_flush: float = 5  # How long the last write may hold up the agent's stop.
+
+    def backoff(self, failures: int) -> float:
+        """The pause after that many earlier failures. Jitter keeps a fleet from returning all at once."""
+        ceiling = min(self.max_backoff, self.first_backoff * 2.0 ** min(failures, 16))
+        return random.uniform(ceiling / 4, ceiling)
+
+
+DEFAULTS = Timings()

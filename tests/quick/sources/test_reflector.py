@@ -1,0 +1,125 @@
+"""The reflector, with its real timings, on simulated time."""
+
+import json
+from asyncio import sleep
+from itertools import count, pairwise
+
+import pytest
+
+from edgeproxy.cluster.records import KINDS, Service
+from edgeproxy.lab.objects import service
+from edgeproxy.sources.api.errors import BadReplyError, LinkError, StatusError
+from edgeproxy.sources.api.query import Query
+from edgeproxy.sources.api.reflector import Reflector
+from edgeproxy.sources.api.store_sink import StoreSink, open_gate
+from edgeproxy.sources.decode import SERVICES
+from tests.quick.sources.simulation import Server, running
+
+pytestmark = pytest.mark.looptime
+
+
+def reflecting(server):
+    for kind in set(KINDS) - {Service}:
+        server.state.store.mark_listed(kind)
+    sink = StoreSink(server.state.store, Service, open_gate)
+    return running(Reflector(server.link, Query(SERVICES), sink).run())
+
+
+async def test_a_quiet_day_costs_one_list_and_a_watch_every_few_minutes():
+    server = Server()
+    async with reflecting(server):
+        await sleep(86400)
+        assert server.freshness.current and not server.reasons()
+    assert len(server.times("list")) == 1 and not server.times("sample", "namespaces")
+    assert all(120 <= later - at <= 181 for at, later in pairwise(server.times("watch")))
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "lists"),
+    [
+        (LinkError("no answer"), "ApiUnreachable", False),
+        (StatusError(401, ""), "ApiDenied", False),
+        (StatusError(503, ""), "ApiFailing", False),
+        (LinkError("refused", refused=True), "ApiUnreachable", True),
+        (StatusError(404, ""), "ApiFailing", True),
+        (BadReplyError("not JSON"), "BadReply", True),
+    ],
+)
+async def test_an_hour_of_failures_changes_nothing_and_is_caught_up_with_in_8_s(error, reason, lists):
+    server = Server()
+    server.put(service("old"))
+    async with reflecting(server):
+        await sleep(10)
+        server.fail(error)
+        server.delete(service("old"))
+        server.put(service("new"))
+        await sleep(3600)
+        assert (server.services(), server.reasons(), server.freshness.current) == ({"old"}, {reason}, False)
+        pauses = [later - at for (at, *_), (later, *_) in pairwise(server.requests[10:])]
+        assert 2 <= min(pauses) < 3 and 7 < max(pauses) <= 8.01
+        server.fail(None)
+        server.requests.clear()
+        await sleep(8.1)
+        assert (server.services(), server.reasons(), server.freshness.current) == ({"new"}, set(), True)
+    assert len(server.times("list")) == lists
+
+
+async def test_retry_after_is_waited_out():
+    server = Server()
+    server.fail(StatusError(429, "", "120"))
+    async with reflecting(server):
+        await sleep(200)
+    first, second = server.times("list")
+    assert 120 <= second - first <= 121
+
+
+@pytest.mark.parametrize("restored", [False, True])
+async def test_a_history_that_is_compacted_or_restored_leads_to_a_list(restored):
+    server = Server()
+    server.put(service("old"))
+    async with reflecting(server):
+        await sleep(10)
+        server.fail(LinkError("no answer"))
+        if restored:
+            server.version = server.events.pop()[0] - 1
+        else:
+            server.delete(service("old"))
+            server.compacted = server.version
+        await sleep(10)
+        server.fail(None)
+        await sleep(10)
+        assert not server.services() and server.freshness.current
+
+
+async def test_a_watch_that_goes_silent_is_left_within_195_s():
+    server = Server()
+    server.is_mute = True
+    async with reflecting(server):
+        await sleep(196)
+    first, second = server.times("watch")
+    assert second - first >= 135
+
+
+async def test_watches_that_end_at_once_are_a_failure_and_no_busy_loop():
+    async def ends_at_once(plural, query):
+        yield b""
+
+    server = Server()
+    server.watch = ends_at_once
+    async with reflecting(server):
+        await sleep(60)
+        assert server.reasons() == {"ApiFailing"}
+    assert len(server.times("watch")) < 35
+
+
+async def test_a_list_that_never_ends_is_refused():
+    async def endless(plural, query):
+        items = [service(f"more-{next(numbers)}")]
+        yield json.dumps({"metadata": {"resourceVersion": "9", "continue": "next"}, "items": items}).encode()
+
+    server, numbers = Server(), count()
+    server.list = endless
+    async with reflecting(server):
+        await sleep(0.1)
+        assert [problem.message for problem in server.state.problems] == ["a list has more than 10,000 pages"]
+    assert not server.services()
