@@ -124,14 +124,14 @@ class Publisher(FindingsReader):
         super().__init__()
         self._clock = clock
 
-    def set_members(self, states: Mapping[str, MemberState], origin: Origin) -> None:
-        self._replace("members", states, origin)
+    def set_members(self, states: Mapping[str, tuple[MemberState, Origin]]) -> None:
+        self._replace("members", states)
 
     def set_pod_addresses(self, addresses: Mapping[Key, tuple[str, ...]]) -> None:
-        self._replace("pod_addresses", addresses, Origin.CNI_RESULTS)
+        self._replace("pod_addresses", {key: (each, Origin.CNI_RESULTS) for key, each in addresses.items()})
 
     def set_gateways(self, addresses: Mapping[Key, tuple[str, ...]], origin: Origin) -> None:
-        self._replace("gateways", addresses, origin)
+        self._replace("gateways", {key: (each, origin) for key, each in addresses.items()})
 
     def set_hops(self, hops: Hops | None, origin: Origin) -> None:
         fact = hops and self._fact(self.latest.hops, hops, origin)
@@ -148,9 +148,9 @@ class Publisher(FindingsReader):
         if any(fact is not old.get(key) for key, fact in news.items()):
             self._publish(probes={key: fact for key, fact in {**old, **news}.items() if fact})
 
-    def _replace(self, field: str, values: Mapping[_K, _V], origin: Origin) -> None:
+    def _replace(self, field: str, values: Mapping[_K, tuple[_V, Origin]]) -> None:
         old: Mapping[_K, Fact[_V]] = getattr(self.latest, field)
-        new = {key: self._fact(old.get(key), value, origin) for key, value in values.items()}
+        new = {key: self._fact(old.get(key), *each) for key, each in values.items()}
         if changed_keys(old, new):
             self._publish(**{field: new})
 

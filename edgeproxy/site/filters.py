@@ -1,11 +1,13 @@
-"""Socket filters (classic BPF), so that the kernel hands over only what the agent asked for."""
+"""Socket options. Filters (classic BPF) make the kernel hand over only what the agent asked for."""
 
 import ctypes
 import socket
 import struct
 from collections.abc import Iterator
 
-_SO_ATTACH_FILTER = 26
+from edgeproxy.site.ip import packed
+
+_SO_ATTACH_FILTER, _IP_PKTINFO = 26, 8
 _LOAD_HALF_AFTER_X, _X_IS_ZERO, _X_IS_IP_HEADER, _JUMP_IF_EQUAL, _RETURN = 0x48, 0x01, 0xB1, 0x15, 0x06
 _KEPT_BYTES = 160  # Enough for an ICMP error with the headers that it quotes.
 _MAX_DRAINED = 1024  # Packets from one socket at a time, however fast they come.
@@ -21,6 +23,13 @@ def accept_only(sock: socket.socket, words: dict[int, int], after_ipv4_header: b
 
 def accept_nothing(sock: socket.socket) -> None:
     _attach(sock, [(_RETURN, 0, 0, 0)])
+
+
+def source_option(address: str) -> list[tuple[int, int, bytes]]:
+    """What makes `sendmsg` send from this local address."""
+    if ":" in address:
+        return [(socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, packed(address) + bytes(4))]
+    return [(socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("i4s4x", 0, packed(address)))]
 
 
 def drain(sock: socket.socket) -> Iterator[tuple[bytes, str]]:

@@ -6,6 +6,7 @@ agent that was stalled finds its answers waiting and takes nobody for dead.
 
 from enum import Enum
 from itertools import islice
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -36,13 +37,14 @@ NODES = Pace(every=2, batch=200, fall=3)  # Dead within 2.5 s, in a group of up 
 ENDPOINTS = Pace(every=7, batch=50, fall=4)  # Dead within 9 s, among up to 100 ports.
 
 
-class Probe(Struct, eq=False, gc=False):
+class Probe(Struct, eq=False, weakref=True):
     """Something that is probed, and what is known of it."""
 
     node: str
     address: str
     port: int = 0  # 0: ICMP echo.
-    eager: bool = False  # Probed in every tick until it first answers.
+    in_tunnel: bool = False  # An echo to the node inside the tunnel. Sent in every tick until it answers.
+    inherited: bool = False  # The verdict is an earlier agent's, and no probe has confirmed it yet.
     answered: bool = False  # Ever.
     absent: bool = False  # The last that was heard of it is a failed neighbour lookup.
     dead: bool = False
@@ -66,7 +68,7 @@ class Probe(Struct, eq=False, gc=False):
     @property
     def urgent(self) -> bool:
         """Whether the verdict may be about to change."""
-        return self.answering if self.dead else not self.answering and (self.answered or self.eager)
+        return self.answering if self.dead else not self.answering and (self.answered or self.in_tunnel)
 
     def record(self, outcome: Outcome, fall: int, now: int) -> None:
         if outcome is not Outcome.SILENCE:
@@ -75,14 +77,35 @@ class Probe(Struct, eq=False, gc=False):
             self.answered, self.streak, self.misses = True, self.streak + 1, 0
             if self.dead and self.streak >= self.rise:
                 self.dead, self.revived_at = False, now
+            self.inherited &= self.dead
             return
         self.streak, self.misses = 0, self.misses + 1 if outcome is Outcome.SILENCE else 0
         if outcome is not Outcome.SILENCE or (self.answered and self.misses >= fall):
+            self.inherited = False
             if not self.dead:
                 flapping = now - self.revived_at < STABLE_TICKS
                 self.dead, self.rise = True, min(self.rise * 2, MAX_RISE) if flapping else RISE
         elif not self.answered and self.misses >= FORGET:
-            self.dead = False  # It is there again, behind its firewall.
+            self.dead = self.inherited = False  # It is there again, behind its firewall.
+
+
+Outcomes: TypeAlias = dict[Probe, Outcome | None]  # None: the probe was not sent, and tells nothing.
+
+
+class Condition(NamedTuple):
+    """What the probes of endpoints need to know of their node."""
+
+    alive: bool = False
+    in_doubt: bool = False  # It has fallen silent, and has no verdict yet.
+
+
+class PodQuestion(NamedTuple):
+    """Asks whether any pod of a silent member answers."""
+
+    node: str
+    node_address: str
+    dead: bool  # The member is held dead.
+    answering: bool  # A pod answered the last question.
 
 
 class Schedule:
@@ -102,7 +125,7 @@ class Schedule:
     def add(self, probe: Probe) -> None:
         """It is sent at once, unless there are so many that this would be a flood."""
         few = len(self) < 2 * self.pace.batch
-        (self._urgent if few or probe.dead or probe.eager else self._rest)[probe] = None
+        (self._urgent if few or probe.dead or probe.in_tunnel else self._rest)[probe] = None
 
     def hurry(self, probe: Probe) -> None:
         if probe not in self.awaited:
@@ -121,7 +144,7 @@ class Schedule:
                 taken.append(probe)
         return taken
 
-    def judge(self, outcomes: dict[Probe, Outcome | None], now: int) -> list[Probe]:
+    def judge(self, outcomes: Outcomes, now: int) -> list[Probe]:
         """Record a tick's outcomes, late ones too, and return the probes whose state changed.
 
         An awaited probe with no entry met silence. An entry of None says that it tells nothing.
@@ -132,10 +155,10 @@ class Schedule:
         for probe in late:
             self.remove(probe)
         for probe in (*awaited, *late):
-            before = probe.dead, probe.answered, probe.gone
+            before = probe.dead, probe.answered, probe.gone, probe.inherited
             if outcome := outcomes.get(probe, Outcome.SILENCE):
                 probe.record(outcome, self.pace.fall, now)
-            if before != (probe.dead, probe.answered, probe.gone):
+            if before != (probe.dead, probe.answered, probe.gone, probe.inherited):
                 changed.append(probe)
             (self._urgent if probe.urgent and outcome else self._dead if probe.dead else self._rest)[
                 probe

@@ -6,20 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from edgeproxy.runtime.context import Context
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.sockets import Sockets
 from edgeproxy.site import filters
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.peers import messages
-from edgeproxy.site.peers.messages import SEARCH_PORT, Kind, Message
-from edgeproxy.site.probing import wire
+from edgeproxy.site.peers.messages import SEARCH_PORT, Message
 
 _MAX_AT_ONCE = 64  # Datagrams between turns of the loop.
 
 
 class Search:
-    def __init__(self, context: Context, heard: Callable[[Message], None]) -> None:
-        """`heard` gets each OFFER that ends here, and each USE that ends here or passes through."""
-        self._context, self._heard = context, heard
+    def __init__(self, problems: Problems, sockets: Sockets, heard: Callable[[Message], None]) -> None:
+        self._problems, self._sockets, self._heard = problems, sockets, heard
         self._socket: socket.socket | None = None
         self._own: Member | None = None
         self._by_number: dict[int, Member] = {}
@@ -30,7 +29,7 @@ class Search:
         if own is None or (self._own and _any(self._own) != _any(own)):
             self.close()
             for address in ("0.0.0.0", "::"):
-                self._context.sockets.release(socket.SOCK_DGRAM, address, SEARCH_PORT)
+                self._sockets.release(socket.SOCK_DGRAM, address, SEARCH_PORT)
         self._own = own
         self._by_number = {
             member.identity.number: member for member in (own, *roster.peers.values()) if member
@@ -42,16 +41,18 @@ class Search:
         failure = None
         if self._own and not self._socket:
             try:
-                self._socket = self._context.sockets.listen(socket.SOCK_DGRAM, _any(self._own), SEARCH_PORT)
+                self._socket = self._sockets.listen(socket.SOCK_DGRAM, _any(self._own), SEARCH_PORT)
                 asyncio.get_running_loop().add_reader(self._socket.fileno(), self._receive)
             except OSError as error:
                 failure = f"cannot listen: {error.strerror}; this node neither finds a relay nor is one"
-        self._context.problems.set("PortTaken", f"UDP port {SEARCH_PORT}", failure)
+        self._problems.set("PortTaken", f"UDP port {SEARCH_PORT}", failure)
 
-    def send(self, message: Message, to: Member) -> None:
+    def send(self, message: Message) -> None:
+        """To the next member on its route."""
         if self._socket and self._own:
+            to = message.route[-1] if message.relay == self._own else message.relay
             with suppress(OSError):  # As good as lost on the way.
-                source = wire.source_option(self._own.address)
+                source = filters.source_option(self._own.address)
                 self._socket.sendmsg([message.encode()], source, 0, (to.address, SEARCH_PORT))
 
     def close(self) -> None:
@@ -64,16 +65,7 @@ class Search:
         assert self._socket and self._own
         for datagram, sender in islice(filters.drain(self._socket), _MAX_AT_ONCE):
             if message := messages.decode(datagram, sender, self._own, self._by_number):
-                self._handle(message)
-
-    def _handle(self, message: Message) -> None:
-        passing = message.relay == self._own
-        if passing:
-            self.send(message, message.route[-1])
-        elif message.kind is Kind.ASK:
-            self.send(message._replace(kind=Kind.OFFER), message.relay)
-        if message.kind is Kind.USE or (message.kind is Kind.OFFER and not passing):
-            self._heard(message)
+                self._heard(message)
 
 
 def _any(own: Member) -> str:

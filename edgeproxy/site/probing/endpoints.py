@@ -1,6 +1,7 @@
-"""Which endpoints are probed, and what the view is told about them. No I/O."""
+"""Which endpoints are probed, and what is published about them. No I/O."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 from typing import TypeAlias
 
 from edgeproxy.cluster import names
@@ -13,7 +14,6 @@ from edgeproxy.site.probes import ENDPOINTS, Probe, Schedule
 
 MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 143 s.
 MAX_IN_GRACE = 4096  # Endpoints.
-GRACE_SECONDS = 120
 
 PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)
 
@@ -24,7 +24,6 @@ class Endpoints:
         view: ViewReader,
         publisher: Publisher,
         only_annotated: bool,
-        forget: Callable[[Probe], None],
         answers: Callable[[str], bool],
     ) -> None:
         """`answers` tells whether a node answers its probes."""
@@ -32,8 +31,9 @@ class Endpoints:
         self.probes: dict[PortId, Probe] = {}
         self.dirty: set[Key] = set()
         self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
+        self.grace_began: float | None = None
         self._presumed_dead: dict[PortId, bool] = {}  # By an earlier agent.
-        self._view, self._only_annotated, self._forget, self._answers = view, only_annotated, forget, answers
+        self._view, self._only_annotated, self._answers = view, only_annotated, answers
         self._publisher = publisher
         self._by_service: dict[Key, set[Probe]] = {}
         self._services: dict[Probe, tuple[Key, ...]] = {}
@@ -42,10 +42,10 @@ class Endpoints:
         self._noted: set[Key] = set()  # Services whose entry above dates from the latest return.
 
     def follow(self, limit: int) -> None:
-        """Catch up with at most `limit` changed Services."""
+        """Catch up with changed Services, until they and their endpoints and ports number `limit`."""
         before = len(self.probes)
-        for _ in range(min(limit, len(self.dirty))):
-            self._follow(self.dirty.pop())
+        while self.dirty and limit > 0:
+            limit -= 1 + self._follow(self.dirty.pop())
         for _ in range(min(before - len(self.probes), len(self.left_out))):
             self.dirty.add(self.left_out.pop())
         if not self.dirty:
@@ -57,21 +57,17 @@ class Endpoints:
         return frozenset(DeadPort(*port, gone) for port, gone in dead.items())
 
     def presume_dead(self, known: Iterable[DeadPort]) -> None:
-        """Tell the view at once. The probes themselves start once this agent leads."""
-        self._presumed_dead = presumed = {(node, address, port): gone for node, address, port, gone in known}
-        for key in {
-            key for node in {port[0] for port in presumed} for key in self._view.store.services_on_node(node)
-        }:
-            ports = self._ports(key)
-            if dead := {port: presumed[port] for port in ports if port in presumed}:
-                self._publisher.update_probes({key: _results(ports, dead, frozenset())}, Origin.EARLIER_AGENT)
-                self.dirty.add(key)
+        """Publish an earlier agent's verdicts at once, ahead of the other Services."""
+        self._presumed_dead = {(node, address, port): gone for node, address, port, gone in known}
+        nodes = {node for node, _, _ in self._presumed_dead}
+        for key in {key for node in nodes for key in self._view.store.services_on_node(node)}:
+            self._follow(key)
 
     def publish(self, changed: Iterable[Probe]) -> None:
         self._publish(*{key for probe in changed for key in self._services[probe]})
 
     def nodes_changed(self, nodes: set[str]) -> None:
-        """Their fate or their path has changed, so what is known of their endpoints is out of date."""
+        """They died, came back or changed their path, so the verdicts on their endpoints are out of date."""
         for probe in self.probes.values():
             if probe.dead and probe.node in nodes:
                 self.schedule.hurry(probe)
@@ -91,13 +87,14 @@ class Endpoints:
                     del spared[each.node, each.address]  # Another pod has the address now.
             self._publish(key)
 
-    def begin_grace(self) -> None:
-        self._noted, self._grace_count = set(), sum(map(len, self._in_grace.values()))
-
-    def end_grace(self) -> None:
-        self.dirty.update(self._in_grace)
-        self._in_grace = {}
-        self.begin_grace()
+    def set_grace(self, began: float | None) -> None:
+        """Start the grace period that began at that time, or with None end it."""
+        if began is None:
+            self.dirty.update(self._in_grace)
+            self._in_grace = {}
+        if began != self.grace_began:
+            self.grace_began, self._noted = began, set()
+            self._grace_count = sum(map(len, self._in_grace.values()))
 
     def count_in_grace(self) -> int:
         return sum(
@@ -108,7 +105,7 @@ class Endpoints:
             for each in owner.endpoints
         )
 
-    def _watched(self, scoped: ScopedService | None) -> Iterator[tuple[Endpoint, list[int]]]:
+    def _watched(self, scoped: ScopedService | None) -> Iterator[tuple[Endpoint, frozenset[int]]]:
         """The group's endpoints that are in scope, with their TCP ports."""
         view, group = self._view, self._view.here.group
         if not scoped or not group or (self._only_annotated and not scoped.scope.annotated):
@@ -118,33 +115,43 @@ class Endpoints:
         slices = view.store.slices_of(scoped.service.key)
         nodeless = {each.address for owner in slices if owner.group == group for each in owner.endpoints}
         for pool in scoped.pools:
-            ports = [port.port for port in pool.ports if port.protocol == "TCP"]
+            ports = frozenset(port.port for port in pool.ports if port.protocol == "TCP")
             for each in pool.endpoints:
                 if view.place(each.node).group == group if each.node else each.address in nodeless:
                     yield each, ports
 
-    def _ports(self, key: Key) -> set[PortId]:
+    def _ports(self, key: Key) -> dict[EndpointId, list[frozenset[int]]]:
+        """An endpoint has one set of ports for each slice that it is in."""
         spared = self._in_grace.get(key, {})
-        return {
-            (each.node, each.address, port)
-            for each, ports in self._watched(self._view.services.get(key))
-            if is_usable(each) or ((each.node, each.address) in spared and not each.terminating)
-            for port in ports
-        }
+        found: dict[EndpointId, list[frozenset[int]]] = {}
+        for each, ports in self._watched(self._view.services.get(key)):
+            if is_usable(each) or ((each.node, each.address) in spared and not each.terminating):
+                found.setdefault((each.node, each.address), []).append(ports)
+        return found
 
-    def _follow(self, key: Key) -> None:
-        earlier = self._by_service.pop(key, set())
-        wanted: set[Probe] = set()
+    def _follow(self, key: Key) -> int:
+        """Return how many endpoints and ports it went through."""
+        earlier, found = self._by_service.pop(key, set()), self._ports(key)
+        # What is probed stays so, in whatever order the view lists a Service that does not fit.
+        wanted = {
+            probe
+            for probe in earlier
+            if any(probe.port in ports for ports in found.get((probe.node, probe.address), ()))
+        }
         self.left_out.discard(key)
-        for port in self._ports(key):
+        every = ((*endpoint, port) for endpoint, sets in found.items() for ports in sets for port in ports)
+        for port in islice(every, MAX_PORTS):
             if port not in self.probes and len(self.probes) < MAX_PORTS:
                 gone = self._presumed_dead.get(port)
-                self.probes[port] = Probe(*port, answered=bool(gone), dead=gone is not None)
+                dead = gone is not None
+                self.probes[port] = Probe(*port, answered=bool(gone), dead=dead, inherited=dead)
                 self.schedule.add(self.probes[port])
             if port in self.probes:
                 wanted.add(self.probes[port])
             else:
                 self.left_out.add(key)
+        if next(every, None):
+            self.left_out.add(key)
         for probe in wanted - earlier:
             self._services[probe] = (*self._services.get(probe, ()), key)
         for probe in earlier - wanted:
@@ -152,21 +159,23 @@ class Endpoints:
         if wanted:
             self._by_service[key] = wanted
         self._publish(key)
+        return len(found) + len(wanted)
 
     def _release(self, probe: Probe, key: Key) -> None:
         self._services[probe] = tuple(each for each in self._services[probe] if each != key)
         if not self._services[probe]:
             del self._services[probe], self.probes[probe.node, probe.address, probe.port]
             self.schedule.remove(probe)
-            self._forget(probe)
 
     def _publish(self, *keys: Key) -> None:
-        self._publisher.update_probes({key: self._results_of(key) for key in keys}, Origin.PROBES)
-
-    def _results_of(self, key: Key) -> ProbeResults:
-        probes = {(each.node, each.address, each.port): each for each in self._by_service.get(key, ())}
-        dead = {port: probe.gone for port, probe in probes.items() if probe.dead}
-        return _results(probes, dead, self._vouched(key))
+        news: dict[Origin, dict[Key, ProbeResults]] = {}
+        for key in keys:
+            probes = self._by_service.get(key, ())
+            inherited = any(probe.inherited for probe in probes)
+            origin = Origin.EARLIER_AGENT if inherited else Origin.PROBES
+            news.setdefault(origin, {})[key] = _results(probes, self._vouched(key))
+        for origin, results in news.items():
+            self._publisher.update_probes(results, origin)
 
     def _vouched(self, key: Key) -> frozenset[EndpointId]:
         """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""
@@ -184,12 +193,12 @@ class Endpoints:
         return probe is not None and probe.answered and not probe.dead
 
 
-def _results(
-    ports: Collection[PortId], dead: Mapping[PortId, bool], vouched: frozenset[EndpointId]
-) -> ProbeResults:
-    """`dead` says of each dead port whether it is gone. An endpoint with no TCP port left loses UDP too."""
-    dead_ports: dict[EndpointId, frozenset[int]] = {}
-    for node, address, port in dead:
-        dead_ports[node, address] = dead_ports.get((node, address), frozenset()) | {port}
-    gone = {port[:2] for port in dead if dead[port]} - {port[:2] for port in ports if port not in dead}
-    return ProbeResults(dead_ports, vouched, frozenset(gone))
+def _results(probes: Collection[Probe], vouched: frozenset[EndpointId]) -> ProbeResults:
+    """An endpoint with no TCP port left loses UDP too."""
+    dead: dict[EndpointId, set[int]] = {}
+    for probe in probes:
+        if probe.dead:
+            dead.setdefault((probe.node, probe.address), set()).add(probe.port)
+    alive = {(probe.node, probe.address) for probe in probes if not probe.dead}
+    gone = frozenset((probe.node, probe.address) for probe in probes if probe.gone) - alive
+    return ProbeResults({endpoint: frozenset(ports) for endpoint, ports in dead.items()}, vouched, gone)

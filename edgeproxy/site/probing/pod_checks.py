@@ -4,12 +4,11 @@ A Node's address may be stale or private while the pod network reaches the node 
 """
 
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from edgeproxy.cluster.store import StoreReader
-from edgeproxy.site.peers.liveness import Peer
-from edgeproxy.site.probes import Outcome, Probe
+from edgeproxy.site.probes import Outcome, Outcomes, PodQuestion, Probe
 from edgeproxy.site.probing.endpoints import Endpoints
 
 _AT_ONCE = 2  # Ports, and as many echoes, for one member in one tick.
@@ -17,28 +16,26 @@ _MAX_ADDRESSES = 16  # Of one member's endpoints, to choose from.
 
 
 class PodChecks:
-    def __init__(
-        self, store: StoreReader, endpoints: Endpoints, forget: Callable[[Probe], None], routed: bool
-    ) -> None:
+    def __init__(self, store: StoreReader, endpoints: Endpoints, routed: bool) -> None:
         """Where pods are not `routed`, an echo would reach a local pod that has the same address."""
-        self._store, self._endpoints, self._forget, self._routed = store, endpoints, forget, routed
+        self._store, self._endpoints, self._routed = store, endpoints, routed
         self._echoes: set[Probe] = set()
         self._asked: set[str] = set()
         self._last_to_answer: dict[str, tuple[str, int]] = {}
 
-    def ask(self, peers: Collection[Peer]) -> set[Probe]:
-        """Hurry some of their ports' probes, and return the echoes to send."""
-        ports: dict[str, list[Probe]] = {peer.member.name: [] for peer in peers}
-        for probe in self._endpoints.probes.values() if peers else ():
+    def ask(self, questions: Collection[PodQuestion]) -> set[Probe]:
+        """Hurry some of the ports' probes, and return the echoes to send."""
+        ports: dict[str, list[Probe]] = {each.node: [] for each in questions}
+        for probe in self._endpoints.probes.values() if questions else ():
             if probe.node in ports:
                 ports[probe.node].append(probe)
-        for peer in peers:
-            for probe in self._choose(peer, ports[peer.member.name]):
+        for question in questions:
+            for probe in self._choose(question, ports[question.node]):
                 self._asked.add(probe.node)
                 self._endpoints.schedule.hurry(probe) if probe.port else self._echoes.add(probe)
         return self._echoes
 
-    def judge(self, outcomes: Mapping[Probe, Outcome | None], peers: Mapping[str, Peer]) -> dict[str, bool]:
+    def judge(self, outcomes: Outcomes, members: Collection[str]) -> dict[str, bool]:
         """For each member that was asked or heard from, whether any of its pods answered."""
         answered = {
             probe.node: (probe.address, probe.port)
@@ -46,23 +43,21 @@ class PodChecks:
             if outcome is Outcome.ANSWER and (probe.port or probe in self._echoes)
         }
         known = self._last_to_answer | answered
-        self._last_to_answer = {node: known[node] for node in known.keys() & peers.keys()}
+        self._last_to_answer = {node: each for node, each in known.items() if node in members}
         heard = dict.fromkeys(self._asked, False) | dict.fromkeys(answered, True)
-        for probe in self._echoes:
-            self._forget(probe)
         self._echoes, self._asked = set(), set()
         return heard
 
-    def _choose(self, peer: Peer, ports: list[Probe]) -> list[Probe]:
-        name = peer.member.name
-        addresses = set(islice(self._addresses(name), _MAX_ADDRESSES)) - {peer.member.address}
+    def _choose(self, question: PodQuestion, ports: list[Probe]) -> list[Probe]:
+        name = question.node
+        addresses = set(islice(self._addresses(name), _MAX_ADDRESSES)) - {question.node_address}
         echoes = [Probe(name, address) for address in addresses]
-        if peer.dead and not peer.pods.streak:
+        if question.dead and not question.answering:
             ports = []  # Their usual turns are enough.
         proven = [
             each for each in ports + echoes if (each.address, each.port) == self._last_to_answer.get(name)
         ]
-        if proven and peer.pods.streak:
+        if proven and question.answering:
             return proven
         ports = [each for each in ports if not each.dead]
         others = (random.sample(kind, min(len(kind), _AT_ONCE)) for kind in (ports, echoes))

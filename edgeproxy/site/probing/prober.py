@@ -1,105 +1,107 @@
-"""One tick of probing, for nodes and endpoints alike."""
+"""The interface of this folder: sends each tick's probes, and follows the group's endpoints."""
 
+import asyncio
 import random
+from collections.abc import Callable, Collection
 
-from edgeproxy.cluster.records import family_of
+from edgeproxy.cluster.records import EndpointSlice, Record
 from edgeproxy.runtime.context import Context
+from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.findings import Publisher
-from edgeproxy.site.members import Roster
-from edgeproxy.site.memory import Memory
-from edgeproxy.site.peers.liveness import Peers
-from edgeproxy.site.probes import Outcome, Probe
-from edgeproxy.site.probing.endpoints import Endpoints
+from edgeproxy.site.probes import Condition, Outcome, Outcomes, PodQuestion, Probe
+from edgeproxy.site.probing.endpoints import MAX_PORTS, Endpoints
 from edgeproxy.site.probing.pod_checks import PodChecks
 from edgeproxy.site.probing.wire import Wire
-from edgeproxy.site.tunnel.paths import Paths
+from edgeproxy.site.routes import Route, Routes
+
+_FOLLOW_BATCH = 500  # Services and their ports between turns of the loop: a few milliseconds.
 
 
 class Prober:
-    def __init__(self, context: Context, publisher: Publisher, paths: Paths) -> None:
-        self.now = 0  # The tick.
-        self._context, self._paths = context, paths
-        self._wire = Wire()
-        self.peers = Peers(self._wire.forget)
-        only_annotated = context.config.proxy.manage == "scoped"
-        self.endpoints = Endpoints(context.view, publisher, only_annotated, self._wire.forget, self._answers)
-        self._pod_checks = PodChecks(context.store, self.endpoints, self._wire.forget, not paths.unrouted)
+    def __init__(
+        self,
+        context: Context,
+        publisher: Publisher,
+        routes: Routes,
+        condition_of: Callable[[str], Condition],
+        grace_began: Callable[[], float | None],
+        wake: Callable[[], None],
+    ) -> None:
+        """`grace_began` gives the start of the grace period after an outage, for as long as that lasts."""
+        self._context, self._routes, self._condition_of = context, routes, condition_of
+        self._grace_began, self._wake = grace_began, wake
+        proxy = context.config.proxy
+        self.wire = Wire()
+        self.endpoints = Endpoints(context.view, publisher, proxy.manage == "scoped", self._answers)
+        self._pod_checks = PodChecks(context.store, self.endpoints, proxy.pod_network != "unrouted")
+        context.store.observers.append(self._object_changed)
+        context.view.observers.append(self._service_changed)
 
     @property
     def idle(self) -> bool:
-        return not (self.peers.schedule or self.endpoints.schedule or self.endpoints.dirty)
+        return not (self.endpoints.schedule or self.endpoints.dirty or self.endpoints.grace_began)
 
-    @property
-    def sent(self) -> int:
-        return self._wire.sent
+    async def follow_services(self) -> None:
+        self.endpoints.set_grace(self._grace_began())
+        while self.endpoints.dirty:
+            self.endpoints.follow(_FOLLOW_BATCH)
+            await asyncio.sleep(0)
+        message = f"the group has more than {MAX_PORTS} TCP ports in scope, and the rest are not probed"
+        self._context.problems.set("TooManyPorts", "probes", message if self.endpoints.left_out else None)
 
-    def adopt(self, roster: Roster, known: Memory) -> None:
-        """Start from another agent's verdicts, so that a handover brings back nothing that is dead."""
-        self.peers.follow(Roster(), {})
-        self.peers.follow(roster, known.peers)
-        self.endpoints.presume_dead(known.dead_ports)
+    def collect(self, members: Collection[str]) -> tuple[Outcomes, dict[str, bool]]:
+        """What has come in since the last tick, and of some members whether their pods answered."""
+        outcomes = self.wire.collect()
+        return outcomes, self._pod_checks.judge(outcomes, members)
 
-    def judge(self) -> bool:
-        """Take in the answers to the last tick's probes, and say whether a verdict changed."""
-        self.now += 1
-        outcomes = self._wire.collect()
-        nodes = self.peers.schedule.judge(outcomes, self.now)
-        self.peers.hear_pods(self._pod_checks.judge(outcomes, self.peers.by_name), self.now)
-        self.peers.decide(self.now)
+    def judge(self, outcomes: Outcomes, now: int) -> bool:
+        """Judge the endpoints, once their nodes are judged. Return whether a port died or came back."""
         # A failure on the way to a node says nothing of its endpoints, which a relay may be about to reach.
         for probe in (*self.endpoints.schedule.awaited, *outcomes):
-            peer = self.peers.by_name.get(probe.node)
-            if peer and peer.in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
+            if self._condition_of(probe.node).in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
                 outcomes[probe] = None
-        ports = self.endpoints.schedule.judge(outcomes, self.now)
-        self.endpoints.publish(ports)
-        if nodes:
-            self.endpoints.nodes_changed({probe.node for probe in nodes})
-        return bool(nodes) or any(probe.dead or probe.revived_at == self.now for probe in ports)
+        changed = self.endpoints.schedule.judge(outcomes, now)
+        self.endpoints.publish(changed)
+        return any(probe.dead or probe.revived_at == now for probe in changed)
 
-    def send(self) -> None:
-        failure = None
+    def send(self, to_members: list[Probe], questions: list[PodQuestion], now: int) -> None:
+        to_pods = self._pod_checks.ask(questions)
+        probes, failure = [*to_members, *to_pods, *self.endpoints.schedule.take(now)], None
+        # Where ICMP errors are rationed, it must not always be the same probes that go without.
+        random.shuffle(probes)
         try:
-            to_pods = self._pod_checks.ask(self.peers.pods_to_ask(self.now))
-            for probe in _shuffled([*self.peers.schedule.take(self.now), *to_pods]):
-                self._send_echo(probe)
-            for probe in _shuffled(self.endpoints.schedule.take(self.now)):
-                self._send_to_endpoint(probe)
+            for probe in probes:
+                if route := self._route(probe):
+                    self.wire.send(probe, route)
+                else:
+                    self.wire.void(probe)
         except PermissionError:
             failure = "nothing is probed without the capability NET_RAW: add it to the container"
-            self._wire.void(*self.peers.schedule.awaited, *self.endpoints.schedule.awaited)
-        if self.peers.schedule.awaited or self.endpoints.schedule.awaited:
+            self.wire.void(*probes)
+        if probes:
             self._context.problems.set("ProbesFailed", "probes", failure)
-        self._wire.keep_guards(self._paths.marks_in_use)
+        self.wire.keep_guards(self._routes.marks_in_use)
 
-    def close(self) -> None:
-        self._wire.close()
-        self._wire.void(*self.peers.schedule.awaited, *self.endpoints.schedule.awaited)
+    def close(self, *awaited: Probe) -> None:
+        """The answers to what is still awaited are lost with the sockets."""
+        self.wire.close()
+        self.wire.void(*awaited, *self.endpoints.schedule.awaited)
 
-    def _send_echo(self, probe: Probe) -> None:
-        peer, built = self.peers.by_name.get(probe.node), self._paths.tunnel.applied
-        self._wire.send(
-            probe, built.own.identity.tunnel_address(4) if built and peer and probe is peer.detour else ""
-        )
-
-    def _send_to_endpoint(self, probe: Probe) -> None:
-        hop, built = self._paths.hops.get(probe.node, 0), self._paths.tunnel.applied
-        remote = probe.node not in ("", self._context.config.node_name)
-        if hop and built and probe.node in built.hops:
-            self._wire.send(
-                probe, built.own.identity.tunnel_address(family_of(probe.address)), built.marks.of_hop(hop)
-            )
-        elif not hop and not (remote and self._paths.unrouted):
-            self._wire.send(probe)
-        else:
-            self._wire.void(probe)  # It would reach a local pod that has the same address.
+    def _route(self, probe: Probe) -> Route | None:
+        if probe.port:
+            return self._routes.to_pod(probe.node, probe.address)
+        return self._routes.to_member(probe.node) if probe.in_tunnel else Route(probe.address)
 
     def _answers(self, node: str) -> bool:
-        peer = self.peers.by_name.get(node)
-        return node == self._context.config.node_name or bool(peer and peer.heard and not peer.dead)
+        return node == self._context.config.node_name or self._condition_of(node).alive
 
+    def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
+        if self._context.view.here.group and (scoped := new or old):
+            self.endpoints.dirty.add(scoped.service.key)
+            self._wake()
 
-def _shuffled(probes: list[Probe]) -> list[Probe]:
-    """Where ICMP errors are rationed, it must not always be the same probes that go without."""
-    random.shuffle(probes)
-    return probes
+    def _object_changed(self, old: Record | None, new: Record | None) -> None:
+        """Not left to a task, or the view would refresh first and drop the endpoints for a moment."""
+        if isinstance(changed := new or old, EndpointSlice) and (began := self._grace_began()):
+            self.endpoints.set_grace(began)
+            self.endpoints.grant_grace(changed)

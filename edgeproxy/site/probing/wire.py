@@ -7,42 +7,37 @@ import errno
 import random
 import select
 import socket
-import struct
 from collections.abc import Collection
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.site import filters, ip
-from edgeproxy.site.probes import Outcome, Probe
+from edgeproxy.site.probes import Outcome, Outcomes, Probe
 from edgeproxy.site.probing import packets
+from edgeproxy.site.routes import Route
 
-_IP_PKTINFO, _IPV6_FREEBIND = 8, 78
+_IPV6_FREEBIND = 78
 _BUFFER_BYTES = 1 << 20  # Probes to dead hosts stay charged to their socket while ARP tries, for 3 s.
 _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-
-
-def source_option(address: str) -> list[tuple[int, int, bytes]]:
-    """What makes `sendmsg` send from this local address."""
-    if family_of(address) == 6:
-        return [(socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, ip.packed(address) + bytes(4))]
-    return [(socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("i4s4x", 0, ip.packed(address)))]
 
 
 class Wire:
     def __init__(self) -> None:
         self.sent = 0
         self._tag = random.randrange(1, 0x10000)
-        self._probes: dict[int, Probe] = {}
+        self._probes: WeakValueDictionary[int, Probe] = WeakValueDictionary()  # By their numbers.
         self._last_number = 0
-        self._outcomes: dict[Probe, Outcome | None] = {}
+        self._outcomes: Outcomes = {}
         self._asked: set[Probe] = set()  # This tick's SYNs.
         self._raw: dict[tuple[Family, str], socket.socket] = {}
         self._readable = select.poll()
         self._marked_for: dict[Family, int] = {}  # The mark that the TCP socket has.
         self._guards: dict[tuple[Family, int], tuple[socket.socket, int]] = {}
 
-    def send(self, probe: Probe, source: str = "", mark: int = 0) -> None:
-        """For the tunnel, give this node's address in it. Raises PermissionError without CAP_NET_RAW."""
+    def send(self, probe: Probe, route: Route) -> None:
+        """Raises PermissionError without CAP_NET_RAW."""
+        probe.address, source, mark = route
         if self._probes.get(probe.number) is not probe:
             self._enrol(probe)
         family = family_of(probe.address)
@@ -63,7 +58,7 @@ class Wire:
             else:
                 echo = packets.echo(family, self._tag, probe.number)
                 self._socket(family, "echo").sendmsg(
-                    [echo], source_option(source) if source else [], 0, (probe.address, 0)
+                    [echo], filters.source_option(source) if source else [], 0, (probe.address, 0)
                 )
             self.sent += 1
         except OSError as error:
@@ -75,12 +70,8 @@ class Wire:
         """These were not sent, so their silence tells nothing."""
         self._outcomes.update(dict.fromkeys(probes))
 
-    def forget(self, probe: Probe) -> None:
-        if self._probes.get(probe.number) is probe:
-            del self._probes[probe.number]
-
-    def collect(self) -> dict[Probe, Outcome | None]:
-        """What has come in since the last call. None stands for a probe that could not be sent."""
+    def collect(self) -> Outcomes:
+        """What has come in since the last call."""
         outcomes, self._outcomes = self._outcomes, {}
         asked, self._asked = self._asked, set()
         readable = dict(self._readable.poll(0))
@@ -125,7 +116,7 @@ class Wire:
         if self._marked_for.get(family, 0) != mark:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
             self._marked_for[family] = mark
-        sock.sendmsg([segment], source_option(probe.source), 0, (probe.address, 0))
+        sock.sendmsg([segment], filters.source_option(probe.source), 0, (probe.address, 0))
 
     def _source_port(self, family: Family, mark: int) -> int:
         """One for each hop, so that conntrack tells apart two pods that have the same address.

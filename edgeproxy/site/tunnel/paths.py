@@ -1,4 +1,4 @@
-"""Turns the roster and the chosen relays into a tunnel, and into hops for the dataplane."""
+"""The interface of this folder: turns the roster and the chosen relays into a tunnel, and into hops."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,9 @@ from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import run_together
-from edgeproxy.scope.findings import HopRules, Hops, Origin, Publisher
+from edgeproxy.scope.findings import HopRules
 from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.routes import Route
 from edgeproxy.site.tunnel import masqueraded, vxlan
 from edgeproxy.site.tunnel.hop_ids import assign_hops
 from edgeproxy.site.tunnel.layout import Layout
@@ -28,16 +29,17 @@ class Paths:
     It then stays for as long as the group could need one, because flows that began on it keep to it.
     """
 
-    def __init__(self, context: Context, publisher: Publisher, host: HostMonitor, progress: Progress) -> None:
+    def __init__(self, context: Context, host: HostMonitor, progress: Progress) -> None:
         self.tunnel = Tunnel(context.problems)
         self.ids: dict[str, int] = {}
         self.hops: dict[str, int] = {}  # Those that new flows take.
+        self.rules: HopRules | None = None
         self.marks_in_use: frozenset[int] = frozenset()
         self.needed = False
         self.enabled = context.config.proxy.enabled
         self.unrouted = context.config.proxy.pod_network == "unrouted"
         self.marks = Marks(context.config.proxy.mark_mask)
-        self._context, self._publisher, self._host, self._progress = context, publisher, host, progress
+        self._context, self._host, self._progress = context, host, progress
 
     async def run(self) -> None:
         await run_together({"tunnel": self.tunnel.run(), "tunnel-addresses": self._retire_addresses()})
@@ -58,8 +60,28 @@ class Paths:
         self._context.problems.set("TooManyNodes", "hops", message if left_out else None)
         self.hops = {name: hop for name, hop in self.ids.items() if self.unrouted or name in relays}
         self.tunnel.want(self._layout(own, roster, relays) if own else None)
-        rules = self._rules(own, everyone.values()) if own else None
-        self._publisher.set_hops(Hops(self.hops, rules), Origin.CONFIG if self.unrouted else Origin.PROBES)
+        self.rules = self._rules(own, everyone.values()) if own else None
+
+    def demand(self) -> bool:
+        """Another member needs this node's tunnel. Return whether that takes an `update`."""
+        was_needed, self.needed = self.needed, True
+        return not was_needed
+
+    def to_member(self, node: str) -> Route | None:
+        built = self.tunnel.applied
+        if not built or node not in built.peers:
+            return None
+        return Route(built.peers[node].identity.tunnel_address(4), built.own.identity.tunnel_address(4))
+
+    def to_pod(self, node: str, address: str) -> Route | None:
+        hop, built = self.hops.get(node), self.tunnel.applied
+        if hop and built and node in built.hops:
+            return Route(
+                address, built.own.identity.tunnel_address(family_of(address)), self.marks.of_hop(hop)
+            )
+        # Where pods are unrouted, a packet without its hop would reach a local pod of the same address.
+        remote = node not in ("", self._context.config.node_name)
+        return None if hop or (remote and self.unrouted) else Route(address)
 
     async def _retire_addresses(self) -> None:
         """Where a predecessor left a tunnel, once our rules have replaced its own."""

@@ -126,11 +126,12 @@ def test_each_finding_that_bears_on_the_service_comes_with_its_origin_and_age():
     context = cluster(on("a1", pod="web-1"), on("a2"), on("b1"), scope="group")
     clock = [100]
     context.view.findings = publisher = Publisher(lambda: clock[0])
-    relayed = {"a2": MemberState("alive", relay="a3"), "a3": MemberState("dead")}
-    publisher.set_members(relayed, Origin.EARLIER_AGENT)
+    states = {"a2": MemberState("alive", relay="a3"), "a3": MemberState("dead")}
+    relayed = {name: (state, Origin.EARLIER_AGENT) for name, state in states.items()}
+    publisher.set_members(relayed)
     publisher.set_pod_addresses({("default", "web-1"): ("10.244.0.9",), ("default", "db"): ("10.244.0.3",)})
     clock[0] = 130
-    publisher.set_members(relayed, Origin.EARLIER_AGENT)  # Stated again, it is no younger.
+    publisher.set_members(relayed)  # Stated again, it is no younger.
     publisher.update_probes({WEB: ProbeResults({("a2", "10.244.1.2"): frozenset({8080})})}, Origin.PROBES)
     publisher.set_gateways({WEB: ("192.168.1.100",)}, Origin.LAN)
     assert [astuple(each) for each in bearing_on(context.view, WEB, 140)] == [

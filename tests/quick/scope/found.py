@@ -4,7 +4,7 @@ from edgeproxy.scope.findings import MemberState, Origin
 
 
 def dead_nodes(view, names):
-    view.findings.set_members(dict.fromkeys(names, MemberState("dead")), Origin.PROBES)
+    view.findings.set_members(dict.fromkeys(names, (MemberState("dead"), Origin.PROBES)))
 
 
 def probe_results(view, service, results):

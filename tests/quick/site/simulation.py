@@ -4,8 +4,7 @@ from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
 from edgeproxy.site.members import roster_of
 from edgeproxy.site.peers import messages
-from edgeproxy.site.peers.liveness import Peers
-from edgeproxy.site.peers.messages import Kind
+from edgeproxy.site.peers.group import Group
 from edgeproxy.site.probes import TICK_SECONDS, Outcome
 
 
@@ -21,7 +20,7 @@ class Simulation:
         self.rosters = {
             each.name: roster_of(each, nodes, names.GROUP_LABELS, False) for each in nodes[:running]
         }
-        self.peers = {name: Peers(lambda probe: None) for name in self.rosters}
+        self.peers = {name: Group() for name in self.rosters}
         for name, peers in self.peers.items():
             peers.follow(self.rosters[name], {})
         self.cuts, self.down, self.broken_relays = set(), set(), set()
@@ -53,22 +52,21 @@ class Simulation:
         return not {one, other} & self.down and not {(one, other), (other, one)} & self.cuts
 
     def _gets(self, one, other):
-        if relay := self.peer(one, other).next_node(self.now):
+        if relay := self.peer(one, other).next_node(self.peers[one].now):
             return relay not in self.broken_relays and self._linked(one, relay) and self._linked(relay, other)
         return self._linked(one, other)
 
     def _tick(self, name):
         peers = self.peers[name]
-        peers.schedule.judge(self._outcomes[name], self.now)
-        peers.decide(self.now)
-        probes, sent = peers.schedule.take(self.now), peers.messages(self.rosters[name].own, self.now)
+        peers.judge(self._outcomes[name], {})
+        probes, sent = peers.schedule.take(peers.now), peers.messages()
         self.most_sent = max(self.most_sent, len(probes) + len(sent))
         for message in sent:
             self._deliver(message)
         self._outcomes[name] = {
             probe: Outcome.ANSWER
             for probe in probes
-            if (self.carries if probe.eager else self._linked)(name, probe.node)
+            if (self.carries if probe.in_tunnel else self._linked)(name, probe.node)
         }
 
     def _deliver(self, message):
@@ -78,7 +76,6 @@ class Simulation:
                 return
             by_number = {each.identity.number: each for each in message.route}
             assert messages.decode(message.encode(), sender.address, receiver, by_number) == message
-        if message.kind is Kind.ASK:
-            self._deliver(message._replace(kind=Kind.OFFER))
-        else:
-            self.peers[last.name].hear(message, self.now)
+            answer = self.peers[receiver.name].receive(message)
+        if answer:
+            self._deliver(answer)

@@ -1,5 +1,7 @@
 """What is probed, and the reprieve, through a real store and view."""
 
+import asyncio
+
 import pytest
 from msgspec import structs
 
@@ -9,7 +11,6 @@ from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
-from edgeproxy.site import service as site_module
 from edgeproxy.site.probes import Outcome
 from edgeproxy.site.probing.endpoints import MAX_PORTS
 from edgeproxy.site.service import Site
@@ -26,15 +27,19 @@ class World:
         self.context = State(Config("here", state_dir))
         self.store, self.view = self.context.store, self.context.view
         self.time, self.reconnected_at, host = 1000.0, None, HostMonitor()
-        self.site = Site(self.context, self.context.findings, host, Progress(), lambda: self.reconnected_at)
-        self.endpoints = self.site._health.endpoints
+        self.site = Site(
+            self.context,
+            self.context.findings,
+            host,
+            Progress(),
+            lambda: self.reconnected_at,
+            lambda: self.time,
+        )
+        self.endpoints = self.site._prober.endpoints
         for record in (node("here", 1), node("near", 2), node("far", 3, "depot"), Namespace("default")):
             self.store.put(record)
         for kind in KINDS:
             self.store.mark_listed(kind)
-
-    def monotonic(self):
-        return self.time
 
     def put(self, *endpoints, name="web", ports=(TCP, UDP), group="", **annotations):
         annotations = {f"edgeproxy.io/{key}": value for key, value in annotations.items()}
@@ -45,9 +50,8 @@ class World:
 
     def tick(self, outcome=None):
         self.view.refresh()
-        self.site._in_grace_period()
-        while self.endpoints.dirty:
-            self.endpoints.follow(100)
+        self.site._follow_nodes()
+        asyncio.run(self.site._prober.follow_services())
         if outcome:
             self.endpoints.schedule.take(0)
             self.endpoints.publish(
@@ -66,10 +70,8 @@ class World:
 
 
 @pytest.fixture
-def world(tmp_path, monkeypatch):
-    made = World(tmp_path)
-    monkeypatch.setattr(site_module, "time", made)
-    return made
+def world(tmp_path):
+    return World(tmp_path)
 
 
 def unready(endpoint, **changes):

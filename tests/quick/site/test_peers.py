@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgeproxy.site.peers.liveness import MAX_SEARCHES, WITNESSES
+from edgeproxy.site.peers.group import MAX_SEARCHES, WITNESSES
 from edgeproxy.site.probes import NODES, TICK_SECONDS
 from tests.quick.site.simulation import Simulation
 

@@ -6,7 +6,7 @@ import pytest
 
 from edgeproxy.cluster.names import GROUP_LABELS
 from edgeproxy.site.members import roster_of
-from edgeproxy.site.peers.liveness import Peers
+from edgeproxy.site.peers.group import Group
 from edgeproxy.site.probes import Outcome
 from tests.quick.site.simulation import node
 
@@ -14,7 +14,7 @@ from tests.quick.site.simulation import node
 class Watcher:
     def __init__(self):
         nodes = [node("here", 1), node("there", 2)]
-        self.peers, self.now = Peers(lambda probe: None), 0
+        self.peers, self.now = Group(), 0
         self.peers.follow(roster_of(nodes[0], nodes, GROUP_LABELS, False), {})
         self.peer = self.peers.by_name["there"]
 
@@ -23,11 +23,9 @@ class Watcher:
         found = []
         for _ in range(ticks):
             outcomes = dict.fromkeys(self.peers.schedule.take(self.now), address)
-            heard = {each.member.name: pods() for each in self.peers.pods_to_ask(self.now) if pods}
+            heard = {each.node: pods() for each in self.peers.pod_questions() if pods}
             self.now += 1
-            self.peers.schedule.judge(outcomes, self.now)
-            self.peers.hear_pods(heard, self.now)
-            self.peers.decide(self.now)
+            self.peers.judge(outcomes, heard)
             found.append(self.peer.dead)
         return found
 

@@ -1,0 +1,205 @@
+"""Decides whether each other member of the group is alive, and through whom it is reached. No I/O.
+
+Theory of operation. Once a tick, `judge` takes the outcomes of the last tick's probes and moves each peer
+between four states:
+
+    direct    Its Node's address answers echoes.
+    by pods   That address is silent, but one of its pods answers. The address is stale or private.
+    relayed   Both are silent, but a third member has offered a way, and echoes pass through that member.
+    dead      None of these holds.
+
+From the first missed echo on, the peer's pods and possible relays are asked as well. So the next state is
+known by the time the direct path is given up, and a peer that can still be reached is never dead in between.
+The direct path is probed in every state, and wins when it answers again.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+
+from msgspec import Struct
+
+from edgeproxy.site.members import Member, Roster
+from edgeproxy.site.memory import KnownPeer
+from edgeproxy.site.peers.messages import Kind, Message
+from edgeproxy.site.peers.peer import Peer, PodAnswers
+from edgeproxy.site.probes import ENDPOINTS, NODES, Condition, Outcomes, PodQuestion, Probe, Schedule
+
+WITNESSES = 4  # Members asked about one peer at a time.
+MAX_SEARCHES = 8  # Peers asked about in one tick.
+
+
+class Timings(Struct, frozen=True):
+    """In ticks."""
+
+    offer_life: int = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
+    use_life: int = 12  # How long a USE holds. It spans three of the slow rounds that repeat it.
+    slow_round: int = 4  # Between the messages about a peer whose state is settled.
+    trial: int = 8  # For a new relay to carry an echo. It may have links and rules to make first.
+    shun: int = 10  # A relay that offered, and then carried nothing, is not tried again for so long.
+    distrust: int = 1200  # And for so long it comes last, and no relay that works is left for it.
+    patience: int = 4  # For a peer that is back from the dead to answer directly, before a relay is tried.
+    pod_tries: int = 2  # For its pods to answer, before a silent peer is dead. They overlap its last echoes.
+
+
+class Group:
+    def __init__(self, timings: Timings = Timings()) -> None:  # noqa: B008
+        self.now = 0  # The tick.
+        self.by_name: dict[str, Peer] = {}
+        self.schedule = Schedule(NODES)
+        self._timings = timings
+        self._own: Member | None = None
+        self._used_until = 0
+
+    @property
+    def asked_to_relay(self) -> bool:
+        """Whether another member has lately said that its relayed traffic passes or ends here."""
+        return self.now < self._used_until
+
+    def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
+        """`known` is what an earlier agent found out."""
+        self._own = roster.own
+        for name, peer in list(self.by_name.items()):
+            if name not in roster.peers or roster.peers[name].address != peer.member.address:
+                self._set_relay(peer, "")
+                self.schedule.remove(self.by_name.pop(name).direct)
+        for name, member in roster.peers.items():
+            if name not in self.by_name:
+                self.by_name[name] = peer = Peer(member)
+                self.schedule.add(peer.direct)
+                if (past := known.get(name)) and past.address == member.address:
+                    peer.direct.answered, peer.direct.dead = past.answered, past.dead or bool(past.relay)
+                    peer.dead, peer.direct.inherited = past.dead, past.answered or peer.direct.dead
+                    self._set_relay(peer, past.relay if past.relay in roster.peers else "")
+            self.by_name[name].member = member
+
+    def known(self) -> dict[str, KnownPeer]:
+        return {
+            name: KnownPeer(peer.member.address, peer.direct.answered, peer.dead, peer.relay)
+            for name, peer in self.by_name.items()
+        }
+
+    def condition_of(self, node: str) -> Condition:
+        peer = self.by_name.get(node)
+        return Condition(peer.heard and not peer.dead, peer.in_doubt) if peer else Condition()
+
+    def judge(self, outcomes: Outcomes, pods: Mapping[str, bool]) -> None:
+        """Begin a tick. `pods` says of some peers whether their pods answered."""
+        self.now += 1
+        self.schedule.judge(outcomes, self.now)
+        for name, peer in self.by_name.items():
+            self._hear_pods(peer, pods.get(name))
+            self._decide(peer)
+
+    def receive(self, message: Message) -> Message | None:
+        """Return what to send because of it."""
+        if message.kind is Kind.USE:
+            self._used_until = self.now + self._timings.use_life
+        if message.relay == self._own:
+            return message
+        if message.kind is Kind.ASK:
+            return message._replace(kind=Kind.OFFER)
+        if message.kind is Kind.OFFER:
+            self.by_name[message.target.name].offers[message.relay.name] = self.now
+        else:
+            self.by_name[message.origin.name].its_relay = (message.relay.name, self._used_until)
+        return None
+
+    def pod_questions(self) -> list[PodQuestion]:
+        def is_due(peer: Peer) -> bool:
+            settled = not peer.pods.streak if peer.dead else peer.pods.streak > 0
+            return not settled or not self.now % (ENDPOINTS.every if peer.dead else NODES.every)
+
+        return [
+            PodQuestion(name, peer.member.address, peer.dead, peer.pods.streak > 0)
+            for name, peer in self.by_name.items()
+            if peer.pods.ticks and is_due(peer)
+        ]
+
+    def messages(self) -> list[Message]:
+        """What to send in this tick, each to its relay."""
+        own, due = self._own, [peer for peer in self.by_name.values() if self._needs_messages(peer)]
+        if not (own and due):
+            return []
+        reached = [peer.member for peer in self.by_name.values() if peer.direct.answering]
+        preferred = [member for member in reached if member.preferred_relay]
+        messages = []
+        for peer in sorted(due, key=lambda each: (each.dead, each.asked_at))[:MAX_SEARCHES]:
+            peer.asked_at, peer.times_asked = self.now, peer.times_asked + 1
+            relay = self.by_name[peer.relay].member if peer.relay else None
+            asked = _some(preferred, peer.times_asked)
+            if relay is None or not peer.answering:
+                offering = [member for member in reached if member.name in peer.offers]
+                asked = [*offering[:1], *asked, *_some(reached, peer.times_asked), *reached[:WITNESSES]]
+            elif relay.preferred_relay:
+                asked = []
+            witnesses = (each for each in dict.fromkeys(asked) if each not in (peer.member, relay))
+            messages += [Message(Kind.ASK, own, each, peer.member) for each in islice(witnesses, WITNESSES)]
+            if relay:
+                messages.append(Message(Kind.USE, own, relay, peer.member))
+        return messages
+
+    def _needs_messages(self, peer: Peer) -> bool:
+        if peer.in_doubt or (peer.dead and (peer.offered_for or peer.relay)):
+            return True
+        due = self.now - peer.asked_at >= self._timings.slow_round
+        return due and peer.direct.dead and not peer.pods.vouch
+
+    def _hear_pods(self, peer: Peer, answered: bool | None) -> None:
+        direct, pods = peer.direct, peer.pods
+        silent = direct.dead or (direct.answered and not direct.answering)
+        # An answer through a relay says nothing of the direct path.
+        if not silent or peer.next_node(self.now) or (peer.dead and direct.answering):
+            peer.pods = PodAnswers() if pods.ticks else pods
+            return
+        if pods.ticks and answered is not None:
+            pods.asked = True
+            pods.streak, pods.misses = (pods.streak + 1, 0) if answered else (0, pods.misses + 1)
+            if answered or pods.misses >= NODES.fall:
+                pods.vouch = pods.streak >= (direct.rise if peer.dead else 1)
+        pods.ticks += 1
+
+    def _decide(self, peer: Peer) -> None:
+        pods = peer.pods
+        awaited = not peer.dead and (
+            pods.ticks == 1 or (pods.asked and pods.ticks <= self._timings.pod_tries)
+        )
+        if peer.direct.dead and not (pods.vouch or awaited):
+            self._choose_relay(peer)
+            peer.dead = not peer.relay or (peer.dead and not peer.answering)
+        elif peer.dead or peer.relay:
+            self._set_relay(peer, "")
+            peer.dead, peer.offered_for = False, 0
+
+    def _choose_relay(self, peer: Peer) -> None:
+        relay, echoes, now, timings = self.by_name.get(peer.relay), peer.relayed, self.now, self._timings
+        if echoes and (not relay or echoes.dead or (not echoes.answered and echoes.misses >= timings.trial)):
+            if not echoes.answered:
+                peer.failed[peer.relay] = now
+            self._set_relay(peer, "")
+            relay = None
+        peer.failed = {name: at for name, at in peer.failed.items() if now - at < timings.distrust}
+        peer.offers = {name: at for name, at in peer.offers.items() if now - at <= timings.offer_life}
+        shunned = {name for name, at in peer.failed.items() if now - at < timings.shun}
+        usable = [self.by_name[name].member for name in peer.offers.keys() & self.by_name.keys() - shunned]
+        peer.offered_for = peer.offered_for + 1 if usable and not peer.direct.answering else 0
+        if peer.offered_for > (timings.patience if peer.dead else 0):
+            best = min(
+                usable, key=lambda each: (peer.failed.get(each.name, 0), not each.preferred_relay, each.name)
+            )
+            if relay is None or (
+                best.preferred_relay > relay.member.preferred_relay and best.name not in peer.failed
+            ):
+                self._set_relay(peer, best.name)
+
+    def _set_relay(self, peer: Peer, relay: str) -> None:
+        if peer.relayed:
+            self.schedule.remove(peer.relayed)
+        peer.relay, peer.relayed = relay, None
+        if relay:
+            peer.relayed = Probe(peer.member.name, "", in_tunnel=True)
+            self.schedule.add(peer.relayed)
+
+
+def _some(members: list[Member], turn: int) -> list[Member]:
+    """Two of them, and the next two at the next turn."""
+    return [members[(2 * turn + step) % len(members)] for step in (0, 1)] if members else []

@@ -1,0 +1,70 @@
+"""The interface of this folder: takes the roster and the probes' outcomes, and says who is reached how."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.sockets import Sockets
+from edgeproxy.scope.findings import MemberState, Origin
+from edgeproxy.site.members import Roster
+from edgeproxy.site.memory import KnownPeer
+from edgeproxy.site.peers.group import Group
+from edgeproxy.site.peers.messages import Message
+from edgeproxy.site.peers.search import Search
+
+
+class Reachability(Struct, frozen=True):
+    """All by the peer's name."""
+
+    states: dict[str, tuple[MemberState, Origin]] = {}
+    relays: dict[str, str] = {}  # The member that a peer's frames go to, if not to the peer itself.
+    silent: frozenset[str] = frozenset()  # Not heard at the Node's address, even through a relay.
+    relayed: frozenset[str] = frozenset()  # Heard only through a relay.
+
+
+class Peers:
+    def __init__(self, problems: Problems, sockets: Sockets, can_relay: bool) -> None:
+        self.group = Group()
+        self._problems, self._can_relay = problems, can_relay
+        self._search = Search(problems, sockets, self._receive)
+        self._reported: dict[str, tuple[str, str]] = {}
+
+    def follow(self, roster: Roster, known: Mapping[str, KnownPeer] | None = None) -> None:
+        """Given what an earlier agent knew, it starts afresh from that."""
+        if known is not None:
+            self.group.follow(Roster(), {})
+        self.group.follow(roster, known or {})
+        self._search.follow(roster if self._can_relay else Roster())
+
+    def search(self) -> None:
+        """Send this tick's messages."""
+        self._search.listen()
+        for message in self.group.messages():
+            self._search.send(message)
+
+    def reachability(self) -> Reachability:
+        peers, now = self.group.by_name, self.group.now
+        silent = frozenset(name for name, peer in peers.items() if peer.dead or peer.known_by_pods)
+        return Reachability(
+            {name: peer.state for name, peer in peers.items()},
+            {name: relay for name, peer in peers.items() if (relay := peer.next_node(now))},
+            silent,
+            frozenset(name for name, peer in peers.items() if peer.relay) - silent,
+        )
+
+    def report_problems(self) -> None:
+        found = {name: problem for name, peer in self.group.by_name.items() if (problem := peer.problem)}
+        for name, (reason, _) in self._reported.items() - found.items():
+            if name not in found or found[name][0] != reason:
+                self._problems.clear(reason, f"Node {name}")
+        for name, (reason, message) in found.items() - self._reported.items():
+            self._problems.report(reason, f"Node {name}", message)
+        self._reported = found
+
+    def close(self) -> None:
+        self._search.close()
+
+    def _receive(self, message: Message) -> None:
+        if answer := self.group.receive(message):
+            self._search.send(answer)
