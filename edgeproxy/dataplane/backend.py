@@ -12,9 +12,7 @@ class BackendError(Exception):
 
 class Backend(Protocol):
     drift_check_seconds: float
-    drift_check_blocks: (
-        bool  # If not, it needs no thread, which would cost an idle agent more than the check.
-    )
+    drift_check_blocks: bool  # If not, it gets no thread, which would cost an idle agent more than the check.
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         """Make the kernel hold just these, whatever it holds now, with no gap. Return the old UDP VIPs."""
@@ -34,8 +32,8 @@ class Backend(Protocol):
     def holds(self, frontends: Collection[Frontend]) -> bool:
         """Ask the kernel whether it holds these as written."""
 
-    def drifted(self) -> bool:
-        """Whether someone else has changed our rules. It is called every `drift_check_seconds`."""
+    def drifted(self) -> str:
+        """What another program has done to our rules, as a clause for the log, or "" if nothing."""
 
     def remove(self) -> list[str]:
         """Remove all of our rules, and say what was there."""

@@ -80,25 +80,24 @@ class IptablesBackend:
             name: rules for frontend in frontends for name, rules in self._tree.chains_of(frontend).items()
         }
         try:
-            return _found({"nat": Table(chains, _NAT_HOOKS)}, hooks.parse(self._tools.save()))
+            return not self._difference({"nat": Table(chains, _NAT_HOOKS)}, hooks.parse(self._tools.save()))
         except BackendError:
             return False
 
-    def drifted(self) -> bool:
+    def drifted(self) -> str:
         """iptables has no change events, so this compares, and skips as much of that as it can."""
         try:
             saved = self._tools.save() if self._tools.legacy else ""
             seen = hash(_CHANGING_TEXT.sub("", saved)) if self._tools.legacy else requests.generation()
             if seen == self._last_seen:
-                return False
+                return ""
             tables = hooks.parse(saved or self._tools.save())
         except BackendError:
-            return False  # Another program may hold the lock. The next check will tell.
-        intact = _found(self._host_tables, tables) and (
-            not self._tree or _found(_service_tables(self._tree, self._marks), tables)
-        )
-        self._last_seen = seen if intact else None
-        return not intact
+            return ""  # Another program may hold the lock. The next check will tell.
+        services = _service_tables(self._tree, self._marks) if self._tree else {}
+        drift = self._difference(services, tables) or self._difference(self._host_tables, tables)
+        self._last_seen = None if drift else seen
+        return drift
 
     def remove(self) -> list[str]:
         self._tree, self._host_tables, saved = None, {}, {}
@@ -110,6 +109,21 @@ class IptablesBackend:
                 self._tools.restore(hooks.replace_script(name, Table({}, []), chains, ours))
                 removed.append(f"{len(ours)} chains of {self._tools.name}'s table {name}")
         return removed
+
+    def _difference(self, wanted: Mapping[str, Table], saved: dict[str, Chains]) -> str:
+        ours = f"our IPv{self._family} rules"
+        for name, table in wanted.items():
+            present = saved.get(name, {})
+            for chain, rules in table.chains.items():
+                if not hooks.same_rules(rules, present.get(chain)):
+                    return f"someone else changed {ours}, in {name} {chain}"
+            for hook in table.hooks:
+                if f"-j {hook.chain}" not in present.get(hook.built_in, ()):
+                    return f"someone else changed {ours}, in {name} {hook.built_in}"
+                if not hooks.is_hooked(hook, present):
+                    place = "behind" if hook.last else "ahead of"
+                    return f"another program's rule in {name} {hook.built_in} has come {place} {ours}"
+        return ""
 
     def _replace(self, wanted: Mapping[str, Table], saved: dict[str, Chains], host: bool) -> None:
         """Replace either the host's chains or the Services'."""
@@ -126,13 +140,3 @@ class IptablesBackend:
 def _service_tables(chains: tree.Tree, marks: Marks) -> dict[str, Table]:
     # The filter table comes first, so that no packet is marked before the mark means anything.
     return {"filter": host_rules.services_filter(marks), "nat": Table(chains.all_chains(), _NAT_HOOKS)}
-
-
-def _found(wanted: Mapping[str, Table], saved: dict[str, Chains]) -> bool:
-    return all(
-        all(hooks.is_hooked(hook, saved.get(name, {})) for hook in table.hooks)
-        and all(
-            hooks.same_rules(rules, saved.get(name, {}).get(chain)) for chain, rules in table.chains.items()
-        )
-        for name, table in wanted.items()
-    )

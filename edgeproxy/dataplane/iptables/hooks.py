@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, Chains
@@ -13,6 +14,7 @@ _SETS_A_MARK = re.compile(r"-j (?:CONN)?MARK ")
 _MAY_STAY_AHEAD = re.compile(rf"-j (?:{PREFIX}|KUBE-ROUTER|cali-|CILIUM)")
 _CALICO = '--comment "cali:'  # It ends FORWARD with a mark, and would take the last place back.
 _WHOLE_ADDRESS = re.compile(r"/(32|128)$")
+_DOTTED_IPV6 = re.compile(r"::(ffff:)?\d+\.\d+\.\d+\.\d+")
 
 
 class Hook(NamedTuple):
@@ -45,14 +47,13 @@ def parse(saved: str) -> dict[str, Chains]:
 
 
 def same_rules(ours: list[str], saved: list[str] | None) -> bool:
-    def essence(rule: str) -> list[str]:
-        return [_WHOLE_ADDRESS.sub("", word) for word in _ESSENCE.findall(rule)]
+    return saved is not None and list(map(_essence, ours)) == list(map(_essence, saved))
 
-    return (
-        saved is not None
-        and len(ours) == len(saved)
-        and list(map(essence, ours)) == list(map(essence, saved))
-    )
+
+def _essence(rule: str) -> list[str]:
+    """iptables-save leaves out a range of all addresses, and may end an IPv6 address in dotted form."""
+    words = (_WHOLE_ADDRESS.sub("", word) for word in _ESSENCE.findall(rule) if not word.endswith("/0"))
+    return [_DOTTED_IPV6.sub(lambda found: str(IPv6Address(found[0])), word) for word in words]
 
 
 def is_hooked(hook: Hook, saved: Chains) -> bool:

@@ -145,10 +145,10 @@ class NftablesBackend:
             return False
         return self._foreign.intact(self._domain, layout.TABLE)
 
-    def drifted(self) -> bool:
+    def drifted(self) -> str:
         changed = {table for table in self._watched if not self._foreign.intact(self._domain, table)}
         self._watched -= changed  # Until it is written again.
-        return bool(changed)
+        return f"someone else changed our IPv{self._family} rules" if changed else ""
 
     def remove(self) -> list[str]:
         self._watched.clear()

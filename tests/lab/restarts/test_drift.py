@@ -4,9 +4,23 @@ import re
 
 import pytest
 
+from edgeproxy.dataplane.iptables.backend import IptablesBackend
+from edgeproxy.dataplane.marks import DEFAULT_MARKS
+from edgeproxy.dataplane.model import (
+    Balance,
+    DnsListener,
+    DnsRules,
+    Frontend,
+    HostRules,
+    Masquerade,
+    Target,
+    Verdict,
+    Vip,
+)
 from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.scope.findings import HopRules
 from tests.lab.services.world import BRIEF, reaches
 
 
@@ -66,6 +80,55 @@ def test_iptables_is_restored(world, flavour, damage):
     wait_equal(lambda: ask(world.pod, service.ip, 80, timeout=BRIEF).server, "remote1", 10)
     wait_for(lambda: "notrack" in node.run(f"{tool}-save"), "the DNS rules")
     assert agent.output().count("changed our") == 1
+
+
+def write_every_kind_of_rule(backend, family):
+    net = "10.1.0." if family == 4 else "fd01::"
+    balance = Balance(
+        (Target(f"{net}1", 1, local=True), Target(f"{net}2", 65535, hop=1)), Masquerade.UNLESS_POD, 9
+    )
+    vips = [
+        Vip(family, address, protocol, port)
+        for address in ("", f"{net}160", f"{net}255")
+        for protocol, port in (("tcp", 1), ("udp", 65535))
+    ]
+    sources = ("10.1.0.0/24", "10.2.0.7/32") if family == 4 else ("fd01::7/128", "::ffff:a01:0/120")
+    frontends = [
+        Frontend(vip, ("a", "b"), "", balance, Verdict.DROP, sources, is_gateway=bool(vip.address))
+        for vip in vips
+    ]
+    backend.rewrite(frontends, ["0.0.0.0/0" if family == 4 else "::/0"])
+    listeners = tuple(
+        DnsListener(Vip(family, f"{net}5{tracked:d}", "udp", 53), 253, tracked, False, ("cni0",))
+        for tracked in (True, False)
+    )
+    hops = HopRules(("240.0.0.1", "fd65:6467:6570::1"), (f"{net}9",), (1, 2))
+    backend.write_host_rules(HostRules(DnsRules(listeners, ("eth*",)), (31000,), True, hops))
+
+
+@pytest.mark.parametrize("family", [4, 6])
+@pytest.mark.parametrize("flavour", ["nft", "legacy"])
+def test_iptables_raises_no_false_alarm_and_tells_a_change_from_a_newcomer(lab, flavour, family):
+    backend = IptablesBackend(family, flavour, DEFAULT_MARKS)
+    tool, ours = f"ip{'6' * (family == 6)}tables-{flavour}", f"our IPv{family} rules"
+    for other, drift in (
+        ("mangle -A OUTPUT -j ACCEPT", ""),
+        (
+            "mangle -A OUTPUT -j MARK --set-mark 1",
+            f"another program's rule in mangle OUTPUT has come behind {ours}",
+        ),
+        (
+            "nat -I POSTROUTING -j MASQUERADE",
+            f"another program's rule in nat POSTROUTING has come ahead of {ours}",
+        ),
+        ("nat -D OUTPUT -j EDGEPROXY-SERVICES", f"someone else changed {ours}, in nat OUTPUT"),
+        ("nat -F EDGEPROXY-PORT", f"someone else changed {ours}, in nat EDGEPROXY-PORT"),
+    ):
+        with lab.cloud.entered():
+            write_every_kind_of_rule(backend, family)
+            assert backend.drifted() == ""
+            lab.cloud.run(tool, "--wait", "-t", *other.split())
+            assert backend.drifted() == drift
 
 
 def test_the_dns_address_is_restored(world):
