@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from edgeproxy.cluster.records import FAMILIES, Family
@@ -52,8 +52,8 @@ class _FilterTable:
 
 
 class ForwardPolicy:
-    def __init__(self, context: Context, marks: Marks) -> None:
-        self._context, self._marks = context, marks
+    def __init__(self, context: Context) -> None:
+        self._context, self._marks = context, Marks(context.config.proxy.mark_mask)
         self._tables = list(_filter_tables())
         self._unmasqueraded: set[Vip] = set()
         self._health_check_ports: Collection[int] = ()
@@ -68,11 +68,10 @@ class ForwardPolicy:
             self._health_check_ports = health_check_ports
             self._wakeup()
 
-    async def run(self, programmed: Callable[[], bool]) -> None:
+    async def run(self) -> None:
         while True:
             await self._wakeup.wait(_CHECK_SECONDS)
-            if programmed():  # Until then, a predecessor's rules are better than ours.
-                await self.put_right()
+            await self.put_right()
 
     async def put_right(self) -> None:
         proxy = self._context.config.proxy

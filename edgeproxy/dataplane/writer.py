@@ -1,44 +1,58 @@
-"""Keeps one family's rules in the kernel: by small updates, and from scratch when in doubt."""
+"""Keeps one IP family's rules in the kernel.
 
+Theory of operation. A writer knows which frontends are wanted, and either *trusts* that the kernel holds what
+it last wrote, or does not.
+
+    update     While it trusts the kernel, it writes only what has changed.
+    rewrite    Otherwise it writes a whole new generation of rules in place of whatever is there, and then
+               trusts the kernel. An update that is refused becomes a rewrite. That should never happen, so it
+               is logged and counted.
+    distrust   Trust ends when the agent begins to lead, when someone else changes the rules, when the pod
+               ranges change, and when a write fails or is interrupted.
+    skip       If a rewrite is refused, trials find the Services that are to blame, and the rest are written.
+               A skipped Service is tried again when it changes, and with every rewrite.
+    retire     IPv6's rules are removed while nothing uses them, so that they cost its packets nothing.
+
+It keeps no time: `Sync` decides when to write, to retry and to look for drift.
+"""
+
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import structs
 
-from edgeproxy.cluster.records import Key
+from edgeproxy.cluster.records import Family, Key, family_of
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 
+log = logging.getLogger(__name__)
+
 
 class Writer:
-    """Every call blocks. After a BackendError, call again: the retry starts from the kernel's real state."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, family: Family, backend: Backend) -> None:
+        self.family, self.backend = family, backend
         self.skipped: dict[Key, str] = {}  # Services that the kernel refuses, with its words.
-        self.unswept: set[Vip] = set()  # Claims whose flows may be stale.
+        self.refused_updates = 0
+        self.retired = False
         self._wanted: dict[Vip, Frontend] = {}
         self._unwritten: dict[Vip, Frontend | None] = {}  # What the kernel still holds at changed VIPs.
-        self._written_pod_cidrs: Sequence[str] | None = None  # None: the kernel's state is unknown.
+        self._unswept: set[Vip] = set()
+        self._written_pod_cidrs: Sequence[str] | None = None  # None: the kernel is not trusted.
         self._written_host_rules: HostRules | None = None
 
     @property
     def trusted(self) -> bool:
         return self._written_pod_cidrs is not None
 
-    @property
-    def has_frontends(self) -> bool:
-        return bool(self._wanted)
-
     def distrust(self) -> None:
         self._written_pod_cidrs = self._written_host_rules = None
+        self.retired = False
 
-    def retire(self) -> None:
-        """For a family that nothing uses: it should cost its packets nothing."""
-        self.distrust()
-        self.backend.remove()
-        self.unswept.update(self._unwritten)
-        self._unwritten = {}
+    def take_unswept(self) -> set[Vip]:
+        """The VIPs at which writes since the last call may have made flows stale."""
+        unswept, self._unswept = self._unswept, set()
+        return unswept
 
     def want(self, frontends: Mapping[Vip, Frontend | None]) -> None:
         for vip, new in frontends.items():
@@ -50,22 +64,49 @@ class Writer:
                 if self.skipped and any(each and each.service in self.skipped for each in (old, new)):
                     self._written_pod_cidrs = None  # The change may have mended it.
 
-    def write_host_rules(self, rules: HostRules) -> None:
+    def write(
+        self, rules: HostRules | None, pod_cidrs: Sequence[str] | None, rules_first: bool = False
+    ) -> bool:
+        """Return whether any frontend was written. It blocks. After a BackendError, call it again.
+
+        Without `rules`, the node's own rules stay as they are. Without `pod_cidrs`, the frontends do.
+        """
+        if not (self.family == 4 or self._wanted or (rules and _uses(rules, self.family))):
+            if rules and pod_cidrs is not None and not self.retired:
+                self._retire()
+            return False
+        self.retired = False
+        if rules and (early := rules if rules_first else self._with_new_hops(rules)):
+            with suppress(BackendError):  # The write below will tell, once the frontends are served.
+                self._write_host_rules(early)
+        wrote = pod_cidrs is not None and self._write_frontends(
+            [cidr for cidr in pod_cidrs if family_of(cidr) == self.family]
+        )
+        if rules:
+            self._write_host_rules(rules)
+        return wrote
+
+    def _retire(self) -> None:
+        self.distrust()
+        self.backend.remove()
+        self._unswept.update(self._unwritten)
+        self._unwritten, self.skipped, self.retired = {}, {}, True
+
+    def _with_new_hops(self, rules: HostRules) -> HostRules | None:
+        """A new hop gets its rules before any frontend sends a flow there."""
+        written = self._written_host_rules
+        known = written.hops.ids if written and written.hops else ()
+        if rules.hops and not set(rules.hops.ids).issubset(known):
+            return structs.replace(written or rules, hops=rules.hops)
+        return None
+
+    def _write_host_rules(self, rules: HostRules) -> None:
         if rules != self._written_host_rules:
             self._written_host_rules = None
             self.backend.write_host_rules(rules)
             self._written_host_rules = rules
 
-    def write_new_hops(self, rules: HostRules) -> None:
-        """Call it ahead of the frontends, so that no flow is sent to a hop that has no rules yet."""
-        written = self._written_host_rules
-        known = written.hops.ids if written and written.hops else ()
-        if rules.hops and not set(rules.hops.ids).issubset(known):
-            with suppress(BackendError):  # `write_host_rules` will tell, once the frontends are served.
-                self.write_host_rules(structs.replace(written or rules, hops=rules.hops))
-
-    def write_frontends(self, pod_cidrs: Sequence[str]) -> bool:
-        """Return whether there was anything to write."""
+    def _write_frontends(self, pod_cidrs: Sequence[str]) -> bool:
         in_place, self._written_pod_cidrs = self._written_pod_cidrs == pod_cidrs, None
         changes = [
             (old, new) for vip, old in self._unwritten.items() if old != (new := self._wanted.get(vip))
@@ -73,7 +114,8 @@ class Writer:
         if not (in_place and self._update(changes)):
             self._rewrite(pod_cidrs)
         self._written_pod_cidrs = pod_cidrs
-        self.unswept.update(vip for vip, old in self._unwritten.items() if not old or vip.protocol == "udp")
+        # A TCP flow is stale only if it began before its VIP had rules.
+        self._unswept.update(vip for vip, old in self._unwritten.items() if not old or vip.protocol == "udp")
         self._unwritten = {}
         return bool(changes) or not in_place
 
@@ -81,7 +123,11 @@ class Writer:
         try:
             if changes:
                 self.backend.update(changes)
-        except BackendError:
+        except BackendError as error:
+            log.warning(
+                "an update of our IPv%d rules was refused; writing them all anew: %s", self.family, error
+            )
+            self.refused_updates += 1
             return False
         return True
 
@@ -101,7 +147,7 @@ class Writer:
             ]
             before = self.backend.rewrite(accepted, pod_cidrs)
         # While the rules were missing, any VIP may have let a flow pass untranslated.
-        self.unswept |= before | self._wanted.keys()
+        self._unswept |= before | self._wanted.keys()
 
     def _find_refused(self, services: list[list[Frontend]]) -> None:
         """Halve until each refusal has one Service to blame."""
@@ -113,3 +159,9 @@ class Writer:
             else:
                 self._find_refused(services[: len(services) // 2])
                 self._find_refused(services[len(services) // 2 :])
+
+
+def _uses(rules: HostRules, family: Family) -> bool:
+    """Hops run over IPv4 wherever the nodes have it."""
+    peer_families = set(map(family_of, rules.hops.peers if rules.hops else ()))
+    return bool(rules.dns.of_family(family)) or peer_families == {family}

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -214,7 +215,7 @@ def test_flags(cluster, flags, expected):
 
 def test_the_kernel_after_any_events_equals_a_fresh_start(cluster):
     chance, last = random.Random(7), cluster.pair("mate")
-    pairs = [cluster.pair() for _ in range(4)]
+    pairs, logged = [cluster.pair() for _ in range(4)], len(cluster.agent.output())
     for _ in range(120):
         pair = chance.choice(pairs)
         match chance.randrange(4):
@@ -236,6 +237,9 @@ def test_the_kernel_after_any_events_equals_a_fresh_start(cluster):
     reference = cluster.nodes["cloud"]  # The same node name, on a kernel that has never had a rule.
     fresh = start_ready(reference, *cluster.api.agent_flags, "--node-name", "here")
     wait_equal(lambda: nft_rules(cluster.node), nft_rules(reference))
+    assert not re.search("was refused|restoring them", cluster.agent.output()[logged:]), (
+        "a rewrite makes the two equal, whatever the updates did"
+    )
     fresh.stop()
     reference.run("edgeproxy", "cleanup", "--state-dir", reference.state_dir)
 
