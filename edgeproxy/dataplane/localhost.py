@@ -10,27 +10,31 @@ flow is translated twice instead, and between the two it crosses a veth pair tha
 Neither address is on any link. With the rules gone, the ports are closed and nothing else is open.
 """
 
-import errno
 import socket
-import struct
+from contextlib import suppress
 
 from edgeproxy.dataplane.model import LOCALHOST_CLIENT, LOCALHOST_LINK, LOCALHOST_SERVER
 from edgeproxy.host import links
 from edgeproxy.host.monitor import HostMonitor
-from edgeproxy.host.netlink import CREATE, LINK, ROUTE, Netlink, pack, text, u32
+from edgeproxy.host.netlink import CREATE, EXCLUSIVE, LINK, ROUTE, Netlink
+from edgeproxy.host.rtnetlink import encode
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread
 
 _PEER = "edgeproxy-lo1"
-_MAC = b"\x02edge\x7f"  # Of both ends. A link without ARP sends to its own address, which is then the peer's.
+# Of both ends. A link without ARP sends to its own address, which is then the peer's.
+_MAC = "02:65:64:67:65:7f"
 _RETRY_SECONDS = 5
 
-# linux/if.h, if_link.h, veth.h, ip.h and rtnetlink.h
-_LINK_HEADER, _UP_WITHOUT_ARP = struct.Struct("4xIII"), 0x1 | 0x80
-_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_AF_SPEC = 1, 3, 18, 26
-_INFO_KIND, _INFO_DATA, _VETH_PEER, _INET_CONF, _ROUTE_LOCALNET = 1, 2, 1, 1, 26
-_ROUTE_HEADER = struct.pack("BBxxBBBB4x", socket.AF_INET, 32, 254, 4, 253, 1)  # Main, static, link, unicast.
-_RTA_DST, _RTA_OIF, _EXCLUSIVE = 1, 4, 0x200
+# linux/if.h, ip.h and rtnetlink.h
+_UP_WITHOUT_ARP, _ROUTE_LOCALNET = 0x1 | 0x80, 26
+_HOST_ROUTE = {
+    "family": socket.AF_INET,
+    "dst_len": 32,
+    "proto": 4,
+    "scope": 253,
+    "type": 1,
+}  # Static, on link.
 
 
 class LocalhostLinks:
@@ -58,22 +62,15 @@ def remove() -> bool:
 
 
 def _set_up() -> None:
-    def end(name: str, more: dict[int, bytes]) -> bytes:
-        return _LINK_HEADER.pack(0, 0, 0) + pack({_IFLA_IFNAME: text(name), _IFLA_ADDRESS: _MAC, **more})
-
-    pair = pack({_INFO_KIND: b"veth", _INFO_DATA: pack({_VETH_PEER: end(_PEER, {})})})
+    peer = {"IFLA_IFNAME": _PEER, "IFLA_ADDRESS": _MAC}
+    pair = {"IFLA_INFO_KIND": "veth", "IFLA_INFO_DATA": {"VETH_INFO_PEER": peer}}
     with Netlink() as kernel:
-        try:
-            kernel.new(LINK, end(LOCALHOST_LINK, {_IFLA_LINKINFO: pair}), CREATE | _EXCLUSIVE)
-        except OSError as error:
-            if error.errno != errno.EEXIST:
-                raise
-        for name, address in ((LOCALHOST_LINK, LOCALHOST_SERVER), (_PEER, LOCALHOST_CLIENT)):
-            index = socket.if_nametoindex(name)
-            # By netlink, because a container's /proc/sys is read-only.
-            setting = pack({_INET_CONF: pack({_ROUTE_LOCALNET: u32(name == LOCALHOST_LINK)})})
-            header = _LINK_HEADER.pack(index, _UP_WITHOUT_ARP, _UP_WITHOUT_ARP)
-            kernel.new(LINK, header + pack({_IFLA_AF_SPEC: pack([(socket.AF_INET, setting)])}), 0)
+        with suppress(FileExistsError):
             kernel.new(
-                ROUTE, _ROUTE_HEADER + pack({_RTA_DST: socket.inet_aton(address), _RTA_OIF: u32(index)})
+                LINK, encode(LINK, ifname=LOCALHOST_LINK, address=_MAC, linkinfo=pair), CREATE | EXCLUSIVE
             )
+        for name, address in ((LOCALHOST_LINK, LOCALHOST_SERVER), (_PEER, LOCALHOST_CLIENT)):
+            link = socket.if_nametoindex(name)
+            links.set_ipv4_options(link, {_ROUTE_LOCALNET: name == LOCALHOST_LINK})
+            kernel.new(LINK, encode(LINK, index=link, flags=_UP_WITHOUT_ARP, change=_UP_WITHOUT_ARP), 0)
+            kernel.new(ROUTE, encode(ROUTE, dst=address, oif=link, **_HOST_ROUTE))

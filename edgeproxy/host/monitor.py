@@ -54,7 +54,7 @@ class HostMonitor:
                 link.index == new.link and new.address in link.addresses for link in self.facts.links
             )
         if event.kind in (netlink.ROUTE, netlink.ROUTE + 1):
-            return not event.body[1] or links.parse_host_route(event.body) is not None
+            return not event.body[1] or links.parse_route(event.body) is not None
         return True
 
     async def _read(self) -> bool:

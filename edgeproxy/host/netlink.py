@@ -1,8 +1,4 @@
-"""Just enough of netlink(7) and rtnetlink(7).
-
-Importing pyroute2 takes a quarter of the agent's whole start, and it reads a tunnel's entries nine times
-more slowly: 0.8 s in a cluster of a thousand nodes. So only conntrack uses it, after the first rules.
-"""
+"""A netlink(7) socket, and the framing of its messages and attributes."""
 
 import errno
 import os
@@ -15,12 +11,18 @@ from typing import NamedTuple
 # Each is the number of RTM_NEW..., which RTM_DEL... and RTM_GET... follow.
 LINK, ADDRESS, ROUTE, NEIGHBOUR, RULE, QDISC, FILTER, NETCONF = 16, 20, 24, 28, 32, 36, 44, 80
 
-REPLACE, CREATE = 0x100, 0x400
+# What each kind's body begins with, ahead of its attributes.
+LINK_HEADER = struct.Struct("2xHIII")  # Hardware type, index, flags, the flags to change.
+ADDRESS_HEADER = struct.Struct("BBBBI")  # Family, prefix length, flags, scope, link.
+NEIGHBOUR_HEADER = struct.Struct("B3xIH2x")  # Family, link, state.
+ROUTE_HEADER = struct.Struct("BB2xBBBBI")  # Family, prefix length, table, protocol, scope, type, flags.
+
+REPLACE, EXCLUSIVE, CREATE = 0x100, 0x200, 0x400
 _REQUEST, ACK, DUMP = 1, 4, 0x300
 _ERROR, _DONE = 2, 3
 _DUMP_INTERRUPTED = 0x10  # NLM_F_DUMP_INTR: the table changed meanwhile, so entries may be missing.
 _DUMP_TRIES = 10
-_HEADER = struct.Struct("IHHII")
+HEADER = struct.Struct("IHHII")
 _ATTRIBUTE = struct.Struct("HH")
 _RECEIVE_BYTES = 1 << 16  # The kernel sends at most 32 KiB at a time.
 
@@ -49,6 +51,11 @@ def unpack(data: bytes) -> dict[int, bytes]:
     return attributes
 
 
+def read_u32(attributes: Mapping[int, bytes], wanted: int) -> int:
+    """0 if it is missing."""
+    return int(struct.unpack("I", attributes.get(wanted, bytes(4)))[0])
+
+
 def read_text(value: bytes) -> str:
     return value.rstrip(b"\0").decode(errors="replace")
 
@@ -61,16 +68,16 @@ class Message(NamedTuple):
 
 
 def request(kind: int, flags: int, body: bytes) -> bytes:
-    return _HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body
+    return HEADER.pack(HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body
 
 
 def receive(sock: socket.socket) -> Iterator[Message]:
     """The messages of one datagram."""
     data, at = sock.recv(_RECEIVE_BYTES), 0
-    while at + _HEADER.size <= len(data):
-        length, kind, flags, _, port = _HEADER.unpack_from(data, at)
-        yield Message(kind, data[at + _HEADER.size : at + length], port, flags)
-        at += max(_HEADER.size, length + 3 & ~3)
+    while at + HEADER.size <= len(data):
+        length, kind, flags, _, port = HEADER.unpack_from(data, at)
+        yield Message(kind, data[at + HEADER.size : at + length], port, flags)
+        at += max(HEADER.size, length + 3 & ~3)
 
 
 def open_socket(protocol: int = socket.NETLINK_ROUTE) -> socket.socket:

@@ -5,11 +5,13 @@ other address is only a `local` route, which delivers just the same and which th
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.model import DNS_LINK
 from edgeproxy.host import links
 from edgeproxy.host.facts import HostFacts
+from edgeproxy.host.netlink import ADDRESS, ROUTE, Netlink
 from edgeproxy.runtime.tasks import in_thread
 
 
@@ -44,6 +46,16 @@ def _split(wanted: Collection[str]) -> tuple[set[str], set[str]]:
 
 def _change(wanted: Collection[str], old_addresses: Collection[str], old_routes: Collection[str]) -> None:
     addresses, routes = _split(wanted)
-    links.hold_addresses(DNS_LINK, addresses, old_addresses)
-    # Afterwards, since a link's IPv4 routes go with its last address.
-    links.hold_local_routes(DNS_LINK, sorted(routes, key=family_of), old_routes)  # IPv6 may be off.
+    link = links.make_link(DNS_LINK)
+    with Netlink() as kernel:
+        for each in links.read_addresses():
+            if each.link == link and each.address in old_addresses:
+                kernel.delete(ADDRESS, links.address_body(link, each.address, each.prefix_length))
+        for address in addresses:
+            kernel.new(ADDRESS, links.address_body(link, address))
+        # The routes come afterwards, since a link's IPv4 routes go with its last address.
+        for address in old_routes:
+            with suppress(ProcessLookupError):  # The kernel's word for a route that has gone.
+                kernel.delete(ROUTE, links.local_route_body(link, address))
+        for address in sorted(routes, key=family_of):  # IPv4 first: IPv6 may be off.
+            kernel.new(ROUTE, links.local_route_body(link, address))

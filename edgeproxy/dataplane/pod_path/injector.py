@@ -16,24 +16,12 @@ from typing import NamedTuple
 from edgeproxy.dataplane.model import DNS_LINK
 from edgeproxy.dataplane.pod_path.entrances import Entrance
 from edgeproxy.dataplane.pod_path.packets import Packet, parse
-from edgeproxy.host import links
-from edgeproxy.host.netlink import CREATE, FILTER, NEIGHBOUR, QDISC, Netlink, pack, text, unpack
+from edgeproxy.host import links, tc
+from edgeproxy.host.netlink import NEIGHBOUR, Netlink
 from edgeproxy.runtime.tasks import in_thread
 
-# linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/tc_mirred.h
-_TC_HEADER = struct.Struct("4xIIII")  # Link, handle, parent, priority and protocol.
-_CLSACT, _CLSACT_HANDLE, _EGRESS = 0xFFFFFFF1, 0xFFFF0000, 0xFFFFFFF3
-_TC_KIND, _TC_OPTIONS, _U32_SELECTOR, _U32_ACTIONS, _MIRRED_PARAMETERS = 1, 2, 5, 7, 2
-_STOLEN, _REDIRECT_TO_INGRESS = 4, 3
 _ANY_PROTOCOL, _ETHER_TYPES = 3, {4: 0x0800, 6: 0x86DD}
 _SENDER = b"\2\0edge"  # The frames' source: a locally administered MAC address.
-# A terminal selector with one key: the first four bytes of that address, eight before the IP header.
-_OUR_FRAMES = struct.pack("BxB13x4s4si4x", 1, 1, b"\xff" * 4, _SENDER[:4], -8)
-
-# linux/neighbour.h
-_NEIGHBOUR_HEADER = struct.Struct("B3xIH2x")  # Family, link, state.
-_NDA_DST, _NDA_LLADDR, _NUD_STALE = 1, 2, 4
-
 _SO_ATTACH_FILTER = 26
 _SNAP_BYTES = 256
 
@@ -49,16 +37,12 @@ class Watch(NamedTuple):
 class Injector:
     def __init__(self, entrances: Collection[Entrance], watch: Watch, undo: ExitStack) -> None:
         self._kernel = undo.enter_context(Netlink())
-        try:
-            self._link = socket.if_nametoindex(DNS_LINK)
-        except OSError:  # Under --no-dns.
-            self._link = links.make_link(DNS_LINK)
+        if not (link := links.index_of(DNS_LINK)):  # Under --no-dns.
+            link = links.make_link(DNS_LINK)
             undo.callback(links.delete_link, DNS_LINK)
-        with suppress(FileExistsError):
-            qdisc = _TC_HEADER.pack(self._link, _CLSACT_HANDLE, _CLSACT, 0)
-            self._kernel.new(QDISC, qdisc + pack({_TC_KIND: text("clsact")}), CREATE)
-        self._filter = _TC_HEADER.pack(self._link, 0, _EGRESS, 1 << 16 | socket.htons(_ANY_PROTOCOL))
-        self._remove_filter()  # That of an agent that was killed.
+        tc.add_qdisc(self._kernel, link, "clsact")
+        self._filter = tc.Filter(link, tc.EGRESS)
+        self._filter.delete(self._kernel)  # That of an agent that was killed.
         self._sender = undo.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0))
         self._tap = undo.enter_context(_open_tap(watch))
         self.sources = self._choose_sources(entrances, undo)
@@ -85,14 +69,9 @@ class Injector:
 
     def _send(self, packets: Mapping[Entrance, Iterable[bytes]]) -> None:
         for entrance, batch in packets.items():
-            redirect = struct.pack("8xi8xiI", _STOLEN, _REDIRECT_TO_INGRESS, entrance.link_index)
-            action = pack({_TC_KIND: text("mirred"), _TC_OPTIONS: pack({_MIRRED_PARAMETERS: redirect})})
-            options = pack({_U32_SELECTOR: _OUR_FRAMES, _U32_ACTIONS: pack({1: action})})
             ether_type = _ETHER_TYPES[entrance.family]
             try:
-                self._kernel.new(
-                    FILTER, self._filter + pack({_TC_KIND: text("u32"), _TC_OPTIONS: options}), CREATE
-                )
+                self._filter.redirect(self._kernel, tc.TO_INGRESS, entrance.link_index, _SENDER[:4])
                 for packet in batch:
                     frame = entrance.mac + _SENDER + ether_type.to_bytes(2) + packet
                     self._sender.sendto(frame, (DNS_LINK, ether_type))
@@ -100,34 +79,21 @@ class Injector:
                 if _still_there(entrance):
                     raise
             finally:
-                self._remove_filter()
-
-    def _remove_filter(self) -> None:
-        with suppress(OSError):
-            self._kernel.delete(FILTER, self._filter)
+                self._filter.delete(self._kernel)
 
     def _choose_sources(self, entrances: Collection[Entrance], undo: ExitStack) -> dict[Entrance, str]:
         """On a subnet, an address that no neighbour has. The bridge's own MAC address stands in for its."""
         sources = {each: each.sources[0] for each in entrances if each.routed}
-        in_use = self._neighbours() if len(sources) < len(entrances) else set()
+        neighbours = links.read_neighbours() if len(sources) < len(entrances) else {}
+        in_use = {address for addresses in neighbours.values() for address in addresses}
         for entrance in (each for each in entrances if not each.routed):
-            domain = socket.AF_INET6 if entrance.family == 6 else socket.AF_INET
-            for source in entrance.sources:
-                if (packed := socket.inet_pton(domain, source)) not in in_use:
-                    entry = _NEIGHBOUR_HEADER.pack(domain, entrance.link_index, _NUD_STALE) + pack(
-                        {_NDA_DST: packed}
-                    )
-                    with suppress(OSError):  # The link has just gone.
-                        self._kernel.new(NEIGHBOUR, entry + pack({_NDA_LLADDR: entrance.mac}))
-                        undo.callback(self._forget_neighbour, entry)
-                        sources[entrance] = source
-                    break
+            if source := next((each for each in entrance.sources if each not in in_use), None):
+                entry = links.neighbour_body(entrance.link_index, source, entrance.mac)
+                with suppress(OSError):  # The link has just gone.
+                    self._kernel.new(NEIGHBOUR, entry)
+                    undo.callback(self._forget_neighbour, entry)
+                    sources[entrance] = source
         return sources
-
-    def _neighbours(self) -> set[bytes]:
-        entries = self._kernel.dump(NEIGHBOUR, bytes(_NEIGHBOUR_HEADER.size))
-        attributes = (unpack(entry[_NEIGHBOUR_HEADER.size :]) for entry in entries)
-        return {each[_NDA_DST] for each in attributes if _NDA_DST in each and _NDA_LLADDR in each}
 
     def _forget_neighbour(self, entry: bytes) -> None:
         with suppress(OSError):

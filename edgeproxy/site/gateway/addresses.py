@@ -3,15 +3,13 @@
 They are leased, so that a node whose agent has died lets go of an address that another has taken over.
 """
 
-import struct
 from contextlib import suppress
 
-from edgeproxy.host import netlink
-from edgeproxy.host.links import GATEWAY_METRIC, IFA_RT_PRIORITY, read_addresses
+from edgeproxy.host.links import GATEWAY_METRIC, address_body, domain_of, host_bits, read_addresses
 from edgeproxy.host.netlink import ADDRESS, Netlink
-from edgeproxy.site.tunnel import entries
+from edgeproxy.host.rtnetlink import encode
 
-_IFA_FLAGS, _SECONDARY, _NO_DAD, _NO_PREFIX_ROUTE = 8, 0x01, 0x02, 0x200
+_NO_DAD, _NO_PREFIX_ROUTE = 0x02, 0x200  # linux/if_addr.h
 
 
 def held() -> dict[str, int]:
@@ -28,7 +26,7 @@ def out_of_order() -> dict[str, int]:
             continue
         if each.is_gateway:
             ours[each.address] = each.link
-        elif not struct.unpack("I", each.attributes[_IFA_FLAGS])[0] & _SECONDARY:
+        elif not each.is_secondary:
             found |= {address: link for address, link in ours.items() if link == each.link}
     return found
 
@@ -36,15 +34,20 @@ def out_of_order() -> dict[str, int]:
 def hold(address: str, link: int, seconds: int) -> None:
     # It is deprecated. So flannel, which prefers a permanent address to DHCP's, passes it over, and in IPv6
     # it is never the source of the node's own traffic (RFC 6724).
-    more = {
-        entries.IFA_CACHEINFO: struct.pack("II8x", 0, seconds),
-        _IFA_FLAGS: netlink.u32(_NO_DAD | _NO_PREFIX_ROUTE),
-        IFA_RT_PRIORITY: GATEWAY_METRIC,
-    }
+    body = encode(
+        ADDRESS,
+        family=domain_of(address),
+        index=link,
+        local=address,
+        prefixlen=host_bits(address),
+        cacheinfo={"ifa_preferred": 0, "ifa_valid": seconds},
+        flags=_NO_DAD | _NO_PREFIX_ROUTE,
+        rt_priority=GATEWAY_METRIC,
+    )
     with Netlink() as kernel:
-        kernel.new(ADDRESS, entries.address(link, address).body() + netlink.pack(more))
+        kernel.new(ADDRESS, body)
 
 
 def release(address: str, link: int) -> None:
     with Netlink() as kernel, suppress(OSError):  # Its lease ran out just now.
-        kernel.delete(ADDRESS, entries.address(link, address).body())
+        kernel.delete(ADDRESS, address_body(link, address))

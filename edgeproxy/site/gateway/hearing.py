@@ -5,25 +5,17 @@ watch the link's count of packets received.
 """
 
 import random
-import socket
-import struct
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 
-from edgeproxy.host import netlink
-from edgeproxy.host.netlink import LINK, NEIGHBOUR, Netlink
+from edgeproxy.host.links import read_neighbours, read_packets_received
 from edgeproxy.runtime.tasks import in_thread
 from edgeproxy.site.gateway.lan import Lan
-from edgeproxy.site.ip import unpacked
 
 ROUND_SECONDS = 1
 # Rounds with nothing received. Where two members hear nobody but each other, a cut silences both. The holder
 # is the more patient, so that the address then stays where it is.
 _STANDBY_ROUNDS, _HOLDER_ROUNDS = 3, 5
 _WITNESSES = 4  # The members, and the neighbours, that one round asks on a quiet link.
-
-_IFLA_STATS64, _NDA_DST, _NDA_LLADDR = 23, 1, 2
-_NEIGHBOUR_HEADER, _NUD_NOARP = struct.Struct("BxxxIHxx"), 0x40
 
 
 class Hearing:
@@ -65,36 +57,12 @@ async def listen(
     holding: Collection[int],
 ) -> None:
     """One round. The members on a LAN hear one another's `questions`, even if nobody answers them."""
-    hearing.note(await in_thread(_read_counts, lans), holding)
+    hearing.note(await in_thread(read_packets_received, lans), holding)
     quiet = [index for index in lans if hearing.is_quiet(index)]
-    neighbours = await in_thread(_read_neighbours) if quiet else {}
+    neighbours = await in_thread(read_neighbours) if quiet else {}
     for index, address in questions.items():
         lans[index].ask(address)
     for index in quiet:
         for hosts in (members, neighbours.get(index, [])):
             for address in random.sample(hosts, min(_WITNESSES, len(hosts))):
                 lans[index].ask(address)
-
-
-def _read_counts(links: Collection[int]) -> dict[int, int]:
-    """The packets that each link has received. It blocks."""
-    counts = {}
-    with Netlink() as kernel:
-        for link in links:
-            with suppress(OSError):  # It has just gone.
-                attributes = netlink.unpack(kernel.get(LINK, struct.pack("4xI8x", link))[16:])
-                counts[link] = struct.unpack_from("Q", attributes[_IFLA_STATS64])[0]
-    return counts
-
-
-def _read_neighbours() -> dict[int, list[str]]:
-    """By link, the hosts that answered when the kernel last asked. It blocks."""
-    with Netlink() as kernel:
-        bodies = kernel.dump(NEIGHBOUR, bytes(_NEIGHBOUR_HEADER.size))
-    found: dict[int, list[str]] = {}
-    for body in bodies:
-        domain, link, state = _NEIGHBOUR_HEADER.unpack_from(body)
-        attributes = netlink.unpack(body[_NEIGHBOUR_HEADER.size :])
-        if domain in (socket.AF_INET, socket.AF_INET6) and _NDA_LLADDR in attributes and state != _NUD_NOARP:
-            found.setdefault(link, []).append(unpacked(attributes[_NDA_DST]))
-    return found

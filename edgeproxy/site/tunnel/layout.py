@@ -9,19 +9,22 @@ No link has the tunnel addresses, only a local route: Calico takes the newest li
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from msgspec import Struct
 
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
+from edgeproxy.site.ip import socket_family
 from edgeproxy.site.members import Member
 from edgeproxy.site.tunnel import entries
-from edgeproxy.site.tunnel.entries import FIRST_TABLE, Entry
+from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, Entry, Rule
 from edgeproxy.site.tunnel.priorities import COUNT
 
 RELAY_LINK = "edgeproxy-relay"
 DIRECT_VNI, RELAY_VNI = 1, 2
+_UDP = 17
 
 # On a link with no IPv4 address, a loose rp_filter acts as a strict one. Nobody takes this for the node's.
 _PLACEHOLDER = "127.47.93.1"
@@ -74,17 +77,19 @@ def wanted(
 def _routing(layout: Layout, link: int, family: Family, first: int, by_port: bool) -> Iterator[Entry]:
     # The kernel tries rules one by one, so most packets jump to the last, and the group's come before others.
     jumps, group, others, last = range(first, first + COUNT)
-    marks = layout.marks
+    marks, domain = layout.marks, socket_family(family)
+    jump = partial(Rule, domain, jumps, GO_TO, goto=last)
+    network, _, length = TUNNEL_RANGES[family].partition("/")
     yield entries.local_route(link, layout.own.identity.tunnel_address(family))
-    yield entries.rule_for_range(last, TUNNEL_RANGES[family], FIRST_TABLE)
-    yield entries.jump_unless_marked(family, jumps, last, marks.hop_flag)
+    yield Rule(domain, last, table=FIRST_TABLE, dst=network, dst_len=int(length))
+    yield jump(flags=INVERT, fwmark=marks.hop_flag, fwmask=marks.hop_flag)
     # Neither a reply nor the tunnel's own packet may enter the tunnel, though either may bear a hop's mark.
     # This also spares a client's packet the hop's table when its reverse path is looked up.
-    yield entries.jump_from_link(family, jumps, last, HOP_LINK)
+    yield jump(iifname=HOP_LINK)
     if by_port:
-        yield entries.jump_for_udp_port(family, jumps, last, HOP_PORT)
+        yield jump(ip_proto=_UDP, dport_range=f"{HOP_PORT}:{HOP_PORT}")
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
-    source = next((each for each in layout.node_addresses if family_of(each) == family), "")
+    source = next((each for each in layout.node_addresses if family_of(each) == family), None)
     for name, member in layout.members.items():
         address = member.identity.tunnel_address(family)
         yield entries.neighbour(link, address, member.identity.mac)
@@ -92,4 +97,4 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
         if hop := layout.hops.get(name):
             table, priority = FIRST_TABLE + hop, group if name in layout.peers else others
             yield entries.default_route(table, link, address)
-            yield entries.rule_for_mark(family, priority, marks.of_hop(hop), marks.hop_mask, table)
+            yield Rule(domain, priority, table=table, fwmark=marks.of_hop(hop), fwmask=marks.hop_mask)

@@ -12,18 +12,17 @@ from contextlib import suppress
 from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.nftables.requests import NETLINK_NETFILTER
 from edgeproxy.host import netlink
-from edgeproxy.host.links import read_addresses
-from edgeproxy.host.netlink import ACK, ADDRESS, CREATE, DUMP, Netlink, pack, unpack
+from edgeproxy.host.links import address_body, read_addresses
+from edgeproxy.host.netlink import ACK, ADDRESS, CREATE, DUMP, EXCLUSIVE, Netlink, pack, unpack
 from edgeproxy.runtime.tasks import in_thread
 from edgeproxy.site.ip import packed, socket_family
-from edgeproxy.site.tunnel import entries
 
 _LOOK_SECONDS = 1.5  # A flow's timeout is given in whole seconds.
 _RELEASED_HOP_FLAG = (0x1000).to_bytes(4)
 
 # linux/netfilter/nfnetlink_conntrack.h
 _NEW, _GET, _DELETE = (1 << 8 | each for each in range(3))
-_EXCLUSIVE, _NESTED = 0x200, 0x8000
+_NESTED = 0x8000
 _ORIGINAL, _REPLY, _STATUS, _PROTOCOL_INFO, _SOURCE_NAT, _TIMEOUT, _MARK = 1, 2, 3, 4, 6, 7, 8
 _ID, _DESTINATION_NAT, _ZONE, _MARK_MASK = 12, 13, 18, 21
 _ADDRESSES, _PORTS = 1, 2  # In a tuple.
@@ -52,7 +51,7 @@ def _is_on(link: int, address: str) -> bool:
 
 def _take_off(link: int, address: str) -> None:
     with Netlink() as kernel:
-        kernel.delete(ADDRESS, entries.address(link, address).body())
+        kernel.delete(ADDRESS, address_body(link, address))
 
 
 def _replace_quiet(address: str, timeouts: dict[bytes, bytes]) -> dict[bytes, bytes]:
@@ -123,7 +122,7 @@ def _replacement(address: str, flow: Attributes) -> bytes:
     status = (int.from_bytes(flow[_STATUS]) & _SETTABLE_STATUS).to_bytes(4)
     return (
         _request(_DELETE, 0, address, key | {_ID: flow[_ID]})
-        + _request(_NEW, CREATE | _EXCLUSIVE, address, copy)
+        + _request(_NEW, CREATE | EXCLUSIVE, address, copy)
         + _request(_NEW, ACK, address, key | {_STATUS: status})
     )
 

@@ -7,11 +7,12 @@ the others, so ours move ahead of whichever rule might take a hop's packet.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from edgeproxy.site.tunnel.entries import LOCAL_TABLE
+
 COUNT = 4  # Ours take this many priorities in a row.
 USUAL = 40
 # Two rules without a priority need two numbers ahead of ours, or they would end up in the wrong order.
 _FIRST_POSSIBLE = 2
-LOCAL_TABLE = 255
 
 
 class ForeignRule(NamedTuple):

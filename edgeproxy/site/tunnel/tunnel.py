@@ -3,18 +3,18 @@
 import asyncio
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.host import netlink
-from edgeproxy.host.links import delete_link
-from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, ROUTE, RULE, Netlink
+from edgeproxy.host.links import delete_link, index_of
+from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, RULE, Netlink
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread
 from edgeproxy.site.ip import socket_family
-from edgeproxy.site.tunnel import entries, priorities, vxlan
+from edgeproxy.site.tunnel import entries, priorities, routing, vxlan
 from edgeproxy.site.tunnel.entries import Entry
 from edgeproxy.site.tunnel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
 from edgeproxy.site.tunnel.priorities import Place
@@ -38,6 +38,7 @@ class Tunnel:
         self._problems = problems
         self._wanted: Layout | None = None
         self._links: set[int] = set()
+        self._reader = routing.Reader()
         self._wakeup = Wakeup()
 
     def want(self, layout: Layout | None) -> None:
@@ -61,14 +62,14 @@ class Tunnel:
     async def _sync(self) -> bool:
         layout, failure = self._wanted, None
         try:
-            self._report_places((await in_thread(apply, layout)).places)
+            self._report_places((await in_thread(apply, layout, self._reader)).places)
             self.applied = layout
         except OSError as error:
             failure = (
                 f"cannot set it up: {error.strerror}. It needs the kernel modules vxlan,"
                 " sch_ingress, cls_u32 and act_mirred, and its UDP port"
             )
-        self._links = {vxlan.index_of(name) for name in (HOP_LINK, RELAY_LINK)} - {0}
+        self._links = {index_of(name) for name in (HOP_LINK, RELAY_LINK)} - {0}
         self._problems.set("TunnelFailed", "the tunnel to other nodes", failure)
         return failure is None
 
@@ -117,26 +118,26 @@ class Tunnel:
             return struct.unpack_from("I", body, 4)[0] in self._links
         if (
             kind & ~3 == RULE
-            and entries.read_foreign_rule(body).priority < priorities.USUAL + priorities.COUNT
+            and routing.read_foreign_rule(body).priority < priorities.USUAL + priorities.COUNT
         ):
             return True
         # The kernel silently drops the routes that have a deleted address as their source.
-        return kind == ADDRESS + 1 or entries.is_ours(kind & ~3, body, self._links)
+        return kind == ADDRESS + 1 or routing.is_ours(kind & ~3, body, self._links)
 
 
-def apply(layout: Layout | None) -> Outcome:
+def apply(layout: Layout | None, reader: routing.Reader | None = None) -> Outcome:
     """Write the difference. None removes everything."""
     with Netlink() as kernel:
         kept = [] if layout is None else [HOP_LINK, RELAY_LINK] if layout.can_relay else [HOP_LINK]
         removed = [name for name in (RELAY_LINK, HOP_LINK) if name not in kept and delete_link(name)]
         hop = relay = 0
-        goal: dict[Entry, None] = {}
+        goal: Iterable[Entry] = ()
         places: dict[Family, Place] = {}
         spared: set[Entry] = set()
         rules = kernel.dump(RULE, bytes(12))
         if layout:
             hop = vxlan.keep(kernel, HOP_LINK, DIRECT_VNI, layout.own.identity.mac, layout)
-            vxlan.relax_rp_filter(kernel, HOP_LINK)
+            vxlan.relax_rp_filter(HOP_LINK)
             if layout.can_relay:
                 # A MAC of its own, since a link drops the frames that bear its address as their source.
                 relay = vxlan.keep(
@@ -145,10 +146,11 @@ def apply(layout: Layout | None) -> Outcome:
             families: list[Family] = [4, 6] if vxlan.has_ipv6(HOP_LINK) else [4]
             places = {family: _place(layout, family, rules) for family in families}
             firsts = {family: each.first for family, each in places.items()}
-            goal = dict.fromkeys(wanted(layout, hop, relay, firsts, any(map(entries.names_owner, rules))))
+            goal = wanted(layout, hop, relay, firsts, any(map(routing.names_owner, rules)))
             # An earlier release's flows depend on these, until `masqueraded` has dealt with them.
             spared = {entries.address(hop, layout.own.identity.tunnel_address(family)) for family in families}
-        _reconcile(kernel, goal, _read(kernel, rules, {hop, relay} - {0}) - spared)
+        present = (reader or routing.Reader()).read(kernel, rules, {hop, relay} - {0})
+        routing.reconcile(kernel, goal, present - spared)
         if relay:
             vxlan.reflect(kernel, relay)
         return Outcome(removed, places)
@@ -156,51 +158,8 @@ def apply(layout: Layout | None) -> Outcome:
 
 def _place(layout: Layout, family: Family, rules: list[bytes]) -> Place:
     foreign = [
-        entries.read_foreign_rule(body)
+        routing.read_foreign_rule(body)
         for body in rules
-        if body[0] == socket_family(family) and not entries.is_ours(RULE, body, set())
+        if body[0] == socket_family(family) and not routing.is_ours(RULE, body, set())
     ]
     return priorities.place(foreign, [layout.marks.of_hop(hop) for hop in layout.hops.values()])
-
-
-def _reconcile(kernel: Netlink, goal: dict[Entry, None], present: set[Entry]) -> None:
-    """What is new comes before the old goes, so that no packet finds a gap."""
-    extra = present - goal.keys()
-    # A neighbour is deleted by its address alone, which would hit its replacement.
-    _delete(kernel, [entry for entry in extra if entry.is_neighbour])
-    failure: OSError | None = None
-    for entry in goal:
-        if entry not in present:
-            try:
-                kernel.new(entry.kind, entry.body())
-            except OSError as error:
-                failure = error  # One node's odd address must not cost the others their hops.
-    # A route or a forwarding entry that has changed was replaced just now, and must stay.
-    replaced = {entry.identity for entry in goal.keys() - present}
-    stale = [entry for entry in extra if not entry.is_neighbour and entry.identity not in replaced]
-    _delete(kernel, sorted(stale, key=lambda entry: entry.kind != RULE))
-    if failure:
-        raise failure
-
-
-def _read(kernel: Netlink, rules: list[bytes], links: set[int]) -> set[Entry]:
-    kinds = [
-        *((kind, socket.AF_UNSPEC) for kind in (ADDRESS, ROUTE, NEIGHBOUR)),
-        (NEIGHBOUR, socket.AF_BRIDGE),
-    ]
-    dumps = [(RULE, rules)] + [
-        (kind, kernel.dump(kind, bytes((family,)) + bytes(7 if kind == ADDRESS else 11)))
-        for kind, family in (kinds if links else ())
-    ]
-    return {
-        entries.read(kind, body)
-        for kind, bodies in dumps
-        for body in bodies
-        if entries.is_ours(kind, body, links)
-    }
-
-
-def _delete(kernel: Netlink, unwanted: list[Entry]) -> None:
-    for entry in unwanted:
-        with suppress(OSError):  # It has gone already, with something that it depended on.
-            kernel.delete(entry.kind, entry.body())

@@ -1,8 +1,11 @@
+from socket import AF_INET, AF_INET6
+
 import pytest
 
 from edgeproxy.host import netlink
-from edgeproxy.site.tunnel import entries
-from edgeproxy.site.tunnel.priorities import LOCAL_TABLE, ForeignRule, Place, place
+from edgeproxy.site.tunnel import routing
+from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, LOCAL_TABLE, Rule
+from edgeproxy.site.tunnel.priorities import ForeignRule, Place, place
 
 CILIUM = ForeignRule(9, 2004, 0x200, 0xF00)
 STOCK = [ForeignRule(0, LOCAL_TABLE), ForeignRule(32766, 254)]
@@ -33,15 +36,19 @@ def test_our_rules_go_as_late_as_is_safe(foreign, mark, expected):
 def test_our_rules_are_known_where_the_kernel_keeps_no_owner():
     """Before Linux 4.17. Taken for another program's, they would chase one another down the list."""
 
-    def as_listed(entry):
-        return entry.header + netlink.pack([each for each in entry.attributes if each[0] != 21])
+    def as_listed(rule):
+        _, body = routing.to_body(rule)
+        return body[:12] + netlink.pack([each for each in netlink.unpack(body[12:]).items() if each[0] != 21])
 
     for ours in (
-        entries.jump_unless_marked(4, 34, 37, 0x1000),
-        entries.rule_for_mark(6, 41, 0x1005, 0x1FFF, entries.FIRST_TABLE + 5),
-        entries.rule_for_range(43, "240.0.0.0/5", entries.FIRST_TABLE),
+        Rule(AF_INET, 34, GO_TO, goto=37, fwmark=0x1000, fwmask=0x1000, flags=INVERT),
+        Rule(AF_INET6, 41, table=FIRST_TABLE + 5, fwmark=0x1005, fwmask=0x1FFF),
+        Rule(AF_INET, 43, table=FIRST_TABLE, dst="240.0.0.0", dst_len=5),
     ):
-        assert entries.is_ours(netlink.RULE, as_listed(ours), set())
-        assert entries.read(netlink.RULE, as_listed(ours)) == ours
-    for foreign in (entries.rule_for_mark(4, 41, 1, 1, 100), entries.jump_from_link(4, 9000, 9003, "tun0")):
-        assert not entries.is_ours(netlink.RULE, as_listed(foreign), set())
+        assert routing.is_ours(netlink.RULE, as_listed(ours), set())
+        assert routing.from_body(netlink.RULE, as_listed(ours)) == ours
+    for foreign in (
+        Rule(AF_INET, 41, table=100, fwmark=1, fwmask=1),
+        Rule(AF_INET, 9000, GO_TO, goto=9003, iifname="tun0"),
+    ):
+        assert not routing.is_ours(netlink.RULE, as_listed(foreign), set())
