@@ -1,4 +1,4 @@
-"""The metrics, read from the parts' plain counters at each scrape. It is imported at the first one."""
+"""The metrics, read from the parts' plain counters at each scrape."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,17 +6,14 @@ from itertools import accumulate
 from typing import get_args
 
 from msgspec import Struct
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 
+from edgeproxy.admin import exposition
+from edgeproxy.admin.exposition import Metric
 from edgeproxy.admin.reports import State, Status
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.runtime.histogram import BOUNDS, Histogram
 from edgeproxy.site.status import Health, Path, SiteStatus
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _Values = Mapping[tuple[str, ...], float]
 
@@ -28,23 +25,16 @@ class Snapshot(Struct):
     dns: DnsStats | None
 
 
-class _Collector(Collector):
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def collect(self) -> Iterator[Metric]:
-        snapshot = self._snapshot
-        yield from _agent(snapshot.status, snapshot.degraded)
-        yield from _rules(snapshot.dataplane)
-        yield from _dns(snapshot.dns) if snapshot.dns else ()
-        yield from _site(snapshot.status.site) if snapshot.status.site else ()
-
-
 def render(snapshot: Snapshot) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collector(snapshot))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    return exposition.render(_collect(snapshot))
+
+
+def _collect(snapshot: Snapshot) -> Iterator[Metric]:
+    yield from _agent(snapshot.status, snapshot.degraded)
+    yield from _rules(snapshot.dataplane)
+    yield from _dns(snapshot.dns) if snapshot.dns else ()
+    yield from _site(snapshot.status.site) if snapshot.status.site else ()
+    yield from exposition.process_metrics()
 
 
 def _agent(status: Status, degraded: list[tuple[str, State]]) -> Iterator[Metric]:
@@ -123,19 +113,17 @@ def _count(words: Iterable[str], always: Iterable[str] = ()) -> _Values:
 
 
 def _gauge(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"edgeproxy_{name}", description, labels=labels), values)
+    rows = values.items() if isinstance(values, Mapping) else [((), values)]
+    samples = [("", dict(zip(labels, row, strict=True)), value) for row, value in rows]
+    return Metric(f"edgeproxy_{name}", "gauge", description, samples)
 
 
 def _counter(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"edgeproxy_{name}", description, labels=labels), values)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: float | _Values) -> Metric:
-    for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-        family.add_metric(labels, value)
-    return family
+    return _gauge(f"{name}_total", description, values, *labels)._replace(kind="counter")
 
 
 def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
-    buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"edgeproxy_{name}", description, buckets=buckets, sum_value=histogram.total)
+    buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
+    samples: list[tuple[str, dict[str, str], float]] = [("_bucket", {"le": le}, n) for le, n in buckets]
+    samples += ("_count", {}, sum(histogram.counts)), ("_sum", {}, histogram.total)
+    return Metric(f"edgeproxy_{name}", "histogram", description, samples)

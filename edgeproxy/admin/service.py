@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import socket
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from edgeproxy import __version__
-from edgeproxy.admin import health, local_socket
+from edgeproxy.admin import exposition, health, local_socket, metrics
 from edgeproxy.admin.doctor.evidence import AgentEvidence
 from edgeproxy.admin.events import Events
 from edgeproxy.admin.local_socket import Question
@@ -25,7 +24,7 @@ from edgeproxy.dataplane.frontends import setup_of
 from edgeproxy.runtime import http
 from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.context import Context
-from edgeproxy.runtime.tasks import in_thread, run_together
+from edgeproxy.runtime.tasks import run_together
 
 if TYPE_CHECKING:
     from edgeproxy.dataplane.service import Dataplane
@@ -115,13 +114,10 @@ class Admin:
         if path != "/metrics":
             return await self._health(path)
         async with self._one_scrape:
-            await in_thread(importlib.import_module, "edgeproxy.admin.metrics")  # Too slow for the loop.
-            from edgeproxy.admin import metrics
-
             census = await self._reporter.census()
             dns = self._dns.stats if self._dns else None
             snapshot = metrics.Snapshot(self._status(census), census.degraded, self._dataplane, dns)
-            return http.Response(200, metrics.render(snapshot), metrics.CONTENT_TYPE)
+            return http.Response(200, metrics.render(snapshot), exposition.CONTENT_TYPE)
 
     async def _answer(self, question: Question) -> object:
         match question.about:
