@@ -46,14 +46,19 @@ class Batch:
         self._family = family
         # Slicing an mmap gives hashable bytes in one step, where a bytearray needs two.
         self.data = mmap.mmap(-1, SLOTS * _SLOT_SIZE, flags=mmap.MAP_PRIVATE)
-        self._addresses = ctypes.create_string_buffer(SLOTS * _ADDRESS_SIZE)
+        self.addresses = mmap.mmap(-1, SLOTS * _ADDRESS_SIZE, flags=mmap.MAP_PRIVATE)
+        start, size = (4, 4) if family == socket.AF_INET else (8, 16)
+        # Where in `addresses` each slot has its client's IP address.
+        self.hosts = [slice(at, at + size) for at in range(start, SLOTS * _ADDRESS_SIZE, _ADDRESS_SIZE)]
         self._headers = (_Mmsghdr * SLOTS)(), (_Mmsghdr * SLOTS)()  # Incoming, outgoing.
         self._vectors = (_Iovec * SLOTS)(), (_Iovec * SLOTS)()
-        data = ctypes.addressof(ctypes.c_char.from_buffer(self.data))
+        data, addresses = (
+            ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (self.data, self.addresses)
+        )
         for headers, vectors in zip(self._headers, self._vectors, strict=True):
             for slot in range(SLOTS):
                 vectors[slot] = _Iovec(data + slot * _SLOT_SIZE, _SLOT_SIZE)
-                address = ctypes.addressof(self._addresses) + slot * _ADDRESS_SIZE
+                address = addresses + slot * _ADDRESS_SIZE
                 headers[slot].header = _Msghdr(address, _ADDRESS_SIZE, ctypes.addressof(vectors[slot]), 1)
         self.incoming = ctypes.byref(self._headers[0])
         self.outgoing = [ctypes.byref(self._headers[1], n * ctypes.sizeof(_Mmsghdr)) for n in range(SLOTS)]
@@ -65,8 +70,8 @@ class Batch:
         slots = [(slot, slot * _SLOT_SIZE, slot * _SLOT_SIZE + ID_SIZE) for slot in range(SLOTS)]
         self.first = [slots[:count] for count in range(SLOTS + 1)]
 
-    def client(self, slot: int) -> tuple[str | int, ...]:
-        raw = ctypes.string_at(ctypes.addressof(self._addresses) + slot * _ADDRESS_SIZE, _ADDRESS_SIZE)
+    def sender(self, slot: int) -> tuple[str | int, ...]:
+        raw = self.addresses[slot * _ADDRESS_SIZE : (slot + 1) * _ADDRESS_SIZE]
         port = int.from_bytes(raw[2:4])
         if self._family == socket.AF_INET:
             return socket.inet_ntop(socket.AF_INET, raw[4:8]), port

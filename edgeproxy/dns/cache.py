@@ -1,10 +1,11 @@
 """Upstreams' answers, kept past their TTL for the days when the uplink is down (RFC 8767)."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from msgspec import Struct
 
 from edgeproxy.dns import message as m
+from edgeproxy.dns.fair_share import Client
 from edgeproxy.dns.message import Answer, Question
 
 MIN_TTL, MAX_TTL = 1, 3600
@@ -30,29 +31,44 @@ class _Entry(Struct, frozen=True, gc=False):
     stored_at: float
     ttl: int
     size: int
+    client: Client = b""  # Whose query fetched it.
 
 
 class _Lru:
-    """The least recently used entry goes first."""
+    """When it is full, the least recently used entry goes.
 
-    def __init__(self, room: int) -> None:
+    But a client whose lookups have filled half of it loses its own entries, so that its flood of names does
+    not push out what the others need while the uplink is down.
+    """
+
+    def __init__(self, limit: int) -> None:
         self.entries: OrderedDict[Question, _Entry] = OrderedDict()
-        self._room = room
+        self._limit, self._size = limit, 0
+        self._by_client: dict[Client, OrderedDict[Question, None]] = {}
+        self._sizes: Counter[Client] = Counter()
 
     def get(self, question: Question) -> _Entry | None:
         if entry := self.entries.get(question):
             self.entries.move_to_end(question)
+            self._by_client[entry.client].move_to_end(question)
         return entry
 
     def put(self, question: Question, entry: _Entry) -> None:
         self.entries[question] = entry
-        self._room -= entry.size
-        while self._room < 0:
-            self._room += self.entries.popitem(last=False)[1].size
+        own = self._by_client.setdefault(entry.client, OrderedDict())
+        own[question] = None
+        self._size += entry.size
+        self._sizes[entry.client] += entry.size
+        while self._size > self._limit:
+            self.remove(next(iter(own if self._sizes[entry.client] > self._limit // 2 else self.entries)))
 
     def remove(self, question: Question) -> None:
         if entry := self.entries.pop(question, None):
-            self._room += entry.size
+            self._size -= entry.size
+            self._sizes[entry.client] -= entry.size
+            del self._by_client[entry.client][question]
+            if not self._sizes[entry.client]:
+                del self._sizes[entry.client], self._by_client[entry.client]
 
 
 class Cache:
@@ -69,7 +85,7 @@ class Cache:
             return Resolved(entry.answer, entry.ttl - age)
         return Resolved(entry.answer, STALE_TTL, stale=True)
 
-    def put(self, question: Question, answer: Answer, now: float) -> Resolved:
+    def put(self, question: Question, answer: Answer, now: float, client: Client = b"") -> Resolved:
         """A NOERROR or NXDOMAIN. It replaces whatever was known, of either kind."""
         for lru in (self._answers, self._denials, self._failures):
             lru.remove(question)
@@ -82,7 +98,7 @@ class Cache:
             # while the uplink is down a client needs them to get through its search list.
             minimum = int.from_bytes(soa[-4:]) if isinstance(soa, bytes) else 0
             lru, ttl = self._denials, min(ttl, minimum, MAX_DENIAL_TTL)
-        entry = _Entry(answer, now, max(ttl, MIN_TTL), _size_of(question, answer))
+        entry = _Entry(answer, now, max(ttl, MIN_TTL), _size_of(question, answer), client)
         if entry.size < MAX_DENIAL_BYTES // 4:
             lru.put(question, entry)
         return Resolved(answer, entry.ttl)
@@ -106,4 +122,4 @@ def _size_of(question: Question, answer: Answer) -> int:
     pieces = [question.name, *{id(each.owner): each.owner for each in records}.values()]
     pieces += (piece for each in records for piece in each.data if not isinstance(piece, bytes))
     raw = sum(48 + len(piece) for each in records for piece in each.data if isinstance(piece, bytes))
-    return 400 + 140 * len(records) + raw + sum(48 + 64 * len(name) + sum(map(len, name)) for name in pieces)
+    return 500 + 140 * len(records) + raw + sum(48 + 64 * len(name) + sum(map(len, name)) for name in pieces)

@@ -1,4 +1,9 @@
-"""Outside names: from the cache, from the upstreams, or stale when those are gone."""
+"""Outside names: from the cache, from the upstreams, or stale when those are gone.
+
+Queries that ask the same question wait for one lookup. Both the lookups and the waiting queries are limited,
+and shared fairly between clients. Whatever ends a wait early, the client gets a stale answer if there is one,
+else SERVFAIL.
+"""
 
 import asyncio
 import logging
@@ -9,6 +14,7 @@ from typing import Any
 from edgeproxy.dns import message as m
 from edgeproxy.dns import resolv_conf
 from edgeproxy.dns.cache import FAILED, Cache, Resolved
+from edgeproxy.dns.fair_share import Client, FairShare
 from edgeproxy.dns.message import Question
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.timings import Timings
@@ -19,8 +25,20 @@ from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 MAX_IN_FLIGHT = 256  # Questions for each suffix, so that a dead uplink cannot starve a site's own domain.
+MAX_WAITING = 2048  # Queries that wait for those.
 
 log = logging.getLogger(__name__)
+
+
+class _Lookup:
+    """One question that is with the upstreams."""
+
+    task: asyncio.Task[None]
+
+    def __init__(self, question: Question, fallback: Resolved, began: float) -> None:
+        self.question, self.fallback, self.began = question, fallback, began
+        self.waiters: dict[asyncio.Future[Resolved], None] = {}
+        self.in_background = False  # Nobody waits any longer: it only refreshes a stale answer.
 
 
 class Forwarder:
@@ -29,7 +47,8 @@ class Forwarder:
         self._config, self._problems, self._stats, self._timings = config, problems, stats, timings
         self._cache = Cache()
         self._wakeup = Wakeup()
-        self._pending: dict[Question, asyncio.Future[Resolved]] = {}
+        self._lookups: dict[Question, _Lookup] = {}
+        self._waiting: FairShare[tuple[_Lookup, asyncio.Future[Resolved]]] = FairShare()
         self._tasks: set[asyncio.Task[None]] = set()
         self._own_addresses = config.addresses
         self._no_upstream = "it has not been read"  # Why the default list is empty.
@@ -41,8 +60,8 @@ class Forwarder:
             self._groups[-1].replace(dict.fromkeys(addresses))
         self._groups.sort(key=lambda group: -len(group.suffix))
 
-    def resolve(self, question: Question, can_wait: bool = True) -> Resolved | asyncio.Future[Resolved]:
-        """Identical questions share one future, which always gets a result."""
+    def resolve(self, question: Question, client: Client) -> Resolved | asyncio.Future[Resolved]:
+        """A future always gets a result."""
         now = time.monotonic()
         held = self._cache.get(question, now)
         if held and not held.stale:
@@ -52,28 +71,25 @@ class Forwarder:
             for group in self._groups:
                 group.note_returned(question)
             return FAILED
-        if (result := self._pending.get(question)) is None:
-            group = next(each for each in self._groups if m.is_within(question.name, each.suffix))
+        group = next(each for each in self._groups if m.is_within(question.name, each.suffix))
+        if (lookup := self._lookups.get(question)) is None:
             if not group.members:  # Said only now: a node that never asks for outside names needs none.
                 self._problems.report("NoUpstream", str(self._config.resolv_conf), self._no_upstream)
-            if not (usable := group.usable) or self._cache.has_failed(
-                question, now - self._timings.remember_failure
-            ):
+            usable = group.usable
+            if not usable or self._cache.has_failed(question, now - self._timings.remember_failure):
                 return fallback
-            if group.in_flight == MAX_IN_FLIGHT:
-                self._stats.overloads += 1
+            if len(group.in_flight) == MAX_IN_FLIGHT and not self._evict_lookup(group, client, now):
                 return fallback
-            result = self._pending[question] = asyncio.get_running_loop().create_future()
-            group.in_flight += 1
-            self._start(self._forward(question, group, result, fallback), "dns forward")
-            if held and usable[0].silent:
-                result.set_result(held)  # No use waiting. The refresh goes on behind.
-        if result.done():
-            return result.result()
-        if not can_wait:
-            self._stats.overloads += 1
+            lookup = self._lookups[question] = _Lookup(question, fallback, now)
+            lookup.task = self._start(self._forward(lookup, group, client), "dns forward")
+            lookup.in_background = fallback.stale and usable[0].silent
+        group.in_flight.add(question, client)
+        if lookup.in_background or (len(self._waiting) == MAX_WAITING and not self._evict_waiter(client)):
             return fallback
-        return result
+        waiter: asyncio.Future[Resolved] = asyncio.get_running_loop().create_future()
+        lookup.waiters[waiter] = None
+        self._waiting.add((lookup, waiter), client)
+        return waiter
 
     def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
         self._own_addresses = addresses
@@ -122,37 +138,70 @@ class Forwarder:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _forward(
-        self, question: Question, group: Upstreams, result: asyncio.Future[Resolved], outcome: Resolved
-    ) -> None:
-        def release_clients() -> None:
-            if not result.done():
-                result.set_result(outcome)
-
-        timer = (
-            result.get_loop().call_later(self._timings.serve_stale, release_clients)
-            if outcome.stale
-            else None
-        )
+    async def _forward(self, lookup: _Lookup, group: Upstreams, client: Client) -> None:
+        question, outcome = lookup.question, lookup.fallback
+        timer = None
+        if outcome.stale:
+            timer = asyncio.get_running_loop().call_later(
+                self._timings.serve_stale, self._wake, lookup, outcome
+            )
         self._stats.forwarded += 1
         try:
             if answer := await group.ask(question):
-                outcome = self._cache.put(question, answer, time.monotonic())
+                outcome = self._cache.put(question, answer, time.monotonic(), client)
             else:
                 self._stats.upstream_failures += 1
                 self._cache.note_failure(question, time.monotonic())
         finally:
             if timer:
                 timer.cancel()
-            group.in_flight -= 1
-            del self._pending[question]
-            release_clients()
+            self._finish(lookup, group, outcome)
 
-    def _start(self, job: Coroutine[Any, Any, None], name: str) -> None:
+    def _finish(self, lookup: _Lookup, group: Upstreams, outcome: Resolved) -> None:
+        if self._lookups.get(lookup.question) is lookup:  # Or else it has been evicted.
+            del self._lookups[lookup.question]
+            group.in_flight.discard(lookup.question)
+            self._wake(lookup, outcome)
+
+    def _wake(self, lookup: _Lookup, outcome: Resolved) -> None:
+        lookup.in_background = True
+        for waiter in lookup.waiters:
+            self._waiting.discard((lookup, waiter))
+            waiter.set_result(outcome)
+        lookup.waiters.clear()
+
+    def _evict_lookup(self, group: Upstreams, client: Client, now: float) -> bool:
+        """Return whether there is room now.
+
+        A client that has its share gives up its own oldest lookup, once that is overdue. So a dead domain
+        does not cost it its healthy names either, which matters because all of the host's programs are one
+        client.
+        """
+        self._stats.overloads += 1
+        if (question := group.in_flight.to_evict_for(client)) is None:
+            question = group.in_flight.oldest(client)
+            if question is None or now - self._lookups[question].began < self._timings.next_upstream:
+                return False
+        lookup = self._lookups[question]
+        lookup.task.cancel()
+        self._finish(lookup, group, lookup.fallback)
+        return True
+
+    def _evict_waiter(self, client: Client) -> bool:
+        self._stats.overloads += 1
+        if evicted := self._waiting.to_evict_for(client):
+            self._waiting.discard(evicted)
+            lookup, waiter = evicted
+            del lookup.waiters[waiter]
+            waiter.set_result(lookup.fallback)
+        return evicted is not None
+
+    def _start(self, job: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
         """These outlive `run`, so that a handover loses no answer."""
         task = asyncio.create_task(job, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._ended)
+        return task
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import suppress
 from functools import partial
 
 from msgspec import structs
@@ -12,18 +13,18 @@ from edgeproxy.dns import message as m
 from edgeproxy.dns.cache import Resolved
 from edgeproxy.dns.decode import MalformedError, read_query
 from edgeproxy.dns.encode import Reply, pack_rejection
+from edgeproxy.dns.fair_share import Client
 from edgeproxy.dns.forwarder import Forwarder
 from edgeproxy.dns.message import Answer, Query, Question
 from edgeproxy.dns.packed import PackedReplies
 from edgeproxy.dns.reverse import addresses_of
+from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.services import TTL
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.zone import ABSENCES, APEX, GROUPS, Referral, Topic, Zone
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.dns_addresses import CHECK_QUERY, CHECK_REPLY
 from edgeproxy.scope.view import ViewReader
-
-MAX_WAITING = 2048  # Queries that wait for an upstream.
 
 SILENCE = b""
 
@@ -32,9 +33,12 @@ _MAX_TEMPLATES = 1024
 
 
 class Responder:
-    def __init__(self, view: ViewReader, zone: Zone, forwarder: Forwarder, stats: DnsStats) -> None:
+    def __init__(
+        self, view: ViewReader, zone: Zone, forwarder: Forwarder, scheduler: Scheduler, stats: DnsStats
+    ) -> None:
         self.packed = PackedReplies()
-        self.waiting = 0
+        self.scheduler = scheduler
+        self.waiting = 0  # Queries whose reply is a future.
         self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats
         self._denial_templates: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
         self._timers: dict[Topic, asyncio.TimerHandle] = {}
@@ -45,7 +49,7 @@ class Responder:
         view.observers.append(self._service_changed)
         view.store.observers.append(self._object_changed)
 
-    def respond(self, body: bytes, tcp: bool = False) -> bytes | asyncio.Future[bytes]:
+    def respond(self, body: bytes, tcp: bool = False, client: Client = b"") -> bytes | asyncio.Future[bytes]:
         """Query and reply both lack the ID. The result is a future only if an upstream must be heard."""
         if not tcp and (rotations := self.packed.rotating.get(body)):
             return next(rotations)
@@ -75,13 +79,23 @@ class Responder:
         if isinstance(found, Answer):
             return self._pack(query, found, limit, None, body, topics if keep else None)
         question = Question(found.name, query.type, query.dnssec_ok, bool(query.flags & m.CD))
-        outcome = self._forwarder.resolve(question, can_wait=self.waiting < MAX_WAITING)
+        outcome = self._forwarder.resolve(question, client)
         if isinstance(outcome, Resolved):
             return self._complete(query, found, limit, outcome, body, topics if keep else None)
         later: asyncio.Future[bytes] = outcome.get_loop().create_future()
-        outcome.add_done_callback(partial(self._upstream_answered, query, found, limit, later))
+        job = partial(self._upstream_answered, query, found, limit, later, outcome)
+        outcome.add_done_callback(lambda _: self.scheduler.run(client, job))
         self.waiting += 1
         return later
+
+    def turn_away(self, body: bytes) -> bytes:
+        """For a UDP query that there is no time for. Not REFUSED, at which glibc ends its search."""
+        self._stats.overloads += 1
+        with suppress(MalformedError):
+            if not (query := read_query(body)).flags & m.QR:
+                self._stats.failures += 1
+                return Reply(query, m.FAILURE, m.PLAIN_UDP_SIZE).body
+        return SILENCE
 
     def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
         self._zone.own_addresses = addresses

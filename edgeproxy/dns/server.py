@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from edgeproxy.cluster.records import Record, Service
+from edgeproxy.dns.fair_share import FairShare
 from edgeproxy.dns.forwarder import Forwarder
 from edgeproxy.dns.ports import Ports
 from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.services import alias_target
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.tcp import TcpConnection
@@ -22,6 +24,7 @@ from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, SPARE_DNS_PORT, dns_addresses
 
 _BACKLOG = 1024
+_LAST_REPLY_TURNS = 5  # Of the loop, in which the last failures are written to their clients.
 _KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 
 
@@ -35,10 +38,10 @@ class DnsServer:
         self._context, self._config, self._timings = context, context.config.dns, timings
         self._forwarder = Forwarder(self._config, context.problems, self.stats, timings)
         zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
-        self._responder = Responder(context.view, zone, self._forwarder, self.stats)
+        self._responder = Responder(context.view, zone, self._forwarder, Scheduler(timings), self.stats)
         self._listeners: dict[str, ExitStack] = {}
         self._bound: dict[tuple[str, str], int] = {}
-        self._connections: set[TcpConnection] = set()
+        self._connections: FairShare[TcpConnection] = FairShare()
         self._wakeup = Wakeup()
         context.store.on_synced.append(self._wakeup)
         context.store.observers.append(self._object_changed)
@@ -66,10 +69,13 @@ class DnsServer:
     async def close(self) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timings.drain
-        while (self._responder.waiting or self._connections) and loop.time() < deadline:  # noqa: ASYNC110
+        while loop.time() < deadline:
+            if not (self._responder.waiting or self._responder.scheduler.throttled or self._connections):
+                break
             await asyncio.sleep(0.02)
         await self._forwarder.close()
-        await asyncio.sleep(0.001)  # For the last replies to be written.
+        for _ in range(_LAST_REPLY_TURNS):
+            await asyncio.sleep(0.001)
         for connection in list(self._connections):
             connection.abort()
 

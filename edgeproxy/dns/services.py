@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from ipaddress import ip_address
+from itertools import groupby, islice
 from typing import TypeAlias
 
 from edgeproxy.cluster.records import Endpoint, Service, ServicePort, SlicePort
@@ -13,6 +14,9 @@ from edgeproxy.dns.message import Answer, Name, Record
 from edgeproxy.scope.choice import Pool, ScopedService
 
 TTL = 30  # As in kubeadm's Corefile.
+
+# More than fit the largest reply, of 64 KiB. Stopping there bounds the work for a Service of any size.
+MAX_ADDRESSES, MAX_SRV_RECORDS = 4200, 2400
 
 Member: TypeAlias = tuple[Pool, Endpoint]
 # What one SRV record stands for: a name with its addresses, and a port.
@@ -96,7 +100,8 @@ def members_answer(members: list[Member], name: Name, service_name: Name, qtype:
 def addresses_answer(name: Name, addresses: Iterable[str], qtype: int) -> Answer:
     if qtype != m.A and qtype != m.AAAA:
         return EMPTY
-    records = [m.address_record(name, each, TTL) for each in addresses if (":" in each) == (qtype == m.AAAA)]
+    of_family = (each for each in addresses if (":" in each) == (qtype == m.AAAA))
+    records = [m.address_record(name, each, TTL) for each in islice(of_family, MAX_ADDRESSES)]
     return Answer(m.NOERROR, tuple(records), flags=m.AA) if records else EMPTY
 
 
@@ -110,13 +115,18 @@ def _member_targets(members: list[Member], service_name: Name, wanted: Name) -> 
     addresses: dict[Name, dict[str, None]] = {}
     alive: dict[tuple[Name, int], None] = {}
     dead: dict[tuple[Name, int], None] = {}
-    for pool, endpoint in members:
-        target = (label_of(endpoint), *service_name)
-        if m.is_valid(target):
-            addresses.setdefault(target, {})[endpoint.address] = None
-            for port in pool.ports:
-                if _matches(port, wanted):
-                    (dead if pool.looks_dead(port) else alive)[target, port.port] = None
+    for pool, of_pool in groupby(members, key=lambda member: member[0]):
+        ports = [(each.port, pool.looks_dead(each)) for each in pool.ports if _matches(each, wanted)]
+        for _, endpoint in of_pool if ports else ():
+            if len(alive) >= MAX_SRV_RECORDS:
+                return addresses, alive
+            if m.is_valid(target := (label_of(endpoint), *service_name)):
+                addresses.setdefault(target, {})[endpoint.address] = None
+                for port, looks_dead in ports:
+                    if not looks_dead:
+                        alive[target, port] = None
+                    elif len(dead) < MAX_SRV_RECORDS:
+                        dead[target, port] = None
     return addresses, alive or dead  # As for packets: if all look dead, the probes are not believed.
 
 
@@ -125,7 +135,10 @@ def _srv_answer(name: Name, targets: _Targets) -> Answer:
     if not ports:
         return EMPTY
     weight = max(1, 100 // len(ports))
-    records = [Record(name, m.SRV, TTL, (struct.pack("!3H", 0, weight, port), host)) for host, port in ports]
-    hosts = dict.fromkeys(host for host, _ in ports)
+    records = [
+        Record(name, m.SRV, TTL, (struct.pack("!3H", 0, weight, port), host))
+        for host, port in islice(ports, MAX_SRV_RECORDS)
+    ]
+    hosts = dict.fromkeys(host for host, _ in ports) if len(ports) < MAX_SRV_RECORDS else {}
     glue = [m.address_record(host, address, TTL) for host in hosts for address in addresses[host]]
     return Answer(m.NOERROR, tuple(records), (), tuple(glue), m.AA)

@@ -2,13 +2,15 @@
 
 import asyncio
 from functools import partial
+from ipaddress import ip_address
 
+from edgeproxy.dns.fair_share import FairShare
 from edgeproxy.dns.message import HEADER_SIZE, ID_SIZE
 from edgeproxy.dns.responder import Responder
 from edgeproxy.dns.stats import DnsStats
 
 MAX_CONNECTIONS = 256
-MAX_PER_CLIENT = 64  # So that one pod cannot take them all.
+MAX_PER_CLIENT = 64
 MAX_PENDING = 16  # Queries of one connection that wait for an upstream. Further ones wait unread.
 MAX_QUERY_SIZE = 4094
 
@@ -17,30 +19,42 @@ _PREFIX = 2  # The length before each message.
 
 class TcpConnection(asyncio.BufferedProtocol):
     def __init__(
-        self, responder: Responder, stats: DnsStats, connections: set["TcpConnection"], idle_seconds: float
+        self,
+        responder: Responder,
+        stats: DnsStats,
+        connections: FairShare["TcpConnection"],
+        idle_seconds: float,
     ) -> None:
-        self.client, self._idle_seconds = "", idle_seconds
+        self._idle_seconds = idle_seconds
         self._responder, self._stats, self._connections = responder, stats, connections
         self._loop = asyncio.get_running_loop()
         self._buffer = bytearray(_PREFIX + MAX_QUERY_SIZE)
         self._filled = 0
         self._pending = 0
-        self._congested = self._client_done = False
-        self._next_turn: asyncio.Handle | None = None
+        self._congested = self._client_done = self._scheduled = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport: asyncio.Transport = transport  # type: ignore[assignment]
         self._idle = self._loop.call_later(self._idle_seconds, self.abort)
-        self.client = (transport.get_extra_info("peername") or ("",))[0]
-        if (
-            len(self._connections) >= MAX_CONNECTIONS
-            or sum(each.client == self.client for each in self._connections) >= MAX_PER_CLIENT
-        ):
-            self._stats.overloads += 1
-            self.abort()
-        else:
-            self._connections.add(self)
+        host = (transport.get_extra_info("peername") or ("0.0.0.0",))[0]  # None after an early reset.
+        self._client = ip_address(host).packed
+        if self._make_room():
+            self._connections.add(self, self._client)
             self._transport.set_write_buffer_limits(0)  # The kernel's buffer is enough.
+        else:
+            self.abort()
+
+    def _make_room(self) -> bool:
+        """Return whether there is room for this connection, if need be at the cost of another client's."""
+        connections = self._connections
+        at_own_limit = connections.count(self._client) >= MAX_PER_CLIENT
+        if len(connections) < MAX_CONNECTIONS and not at_own_limit:
+            return True
+        self._stats.overloads += 1
+        if evicted := connections.to_evict_for(self._client):
+            connections.discard(evicted)
+            evicted.abort()
+        return evicted is not None
 
     def connection_lost(self, error: Exception | None) -> None:
         self._idle.cancel()
@@ -66,18 +80,10 @@ class TcpConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._congested = False
-        self._schedule_turn()
-
-    def _schedule_turn(self) -> None:
-        if self._next_turn is None:
-            self._next_turn = self._loop.call_soon(self._take_turn)
-
-    def _take_turn(self) -> None:
-        self._next_turn = None
         self._advance()
 
     def _advance(self) -> None:
-        """Answer one query, and leave the next to a later turn of the loop: a reply may be large."""
+        """Read until a whole query is here, then stop reading until it has been answered."""
         transport = self._transport
         if transport.is_closing():
             return
@@ -91,15 +97,17 @@ class TcpConnection(asyncio.BufferedProtocol):
             elif not self._pending:
                 transport.close()
         else:
-            if not self._congested and self._pending < MAX_PENDING:
-                self._answer(self._pop(size))
-            if self._filled or self._client_done:
-                if not transport.is_closing():
-                    transport.pause_reading()
-                if not self._congested and self._pending < MAX_PENDING:
-                    self._schedule_turn()
-            elif not transport.is_closing():
-                transport.resume_reading()
+            transport.pause_reading()
+            if not (self._scheduled or self._congested or self._pending == MAX_PENDING):
+                # One query in each turn of the loop, so that a pipeline of them holds up nobody else.
+                self._scheduled = True
+                self._loop.call_soon(self._responder.scheduler.run, self._client, self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._scheduled = False
+        if not self._transport.is_closing():
+            self._answer(self._pop(int.from_bytes(self._buffer[:_PREFIX])))
+            self._advance()
 
     def _pop(self, size: int) -> bytes:
         end = _PREFIX + size
@@ -112,7 +120,7 @@ class TcpConnection(asyncio.BufferedProtocol):
         self._stats.tcp_queries += 1
         self._idle.cancel()
         self._idle = self._loop.call_later(self._idle_seconds, self.abort)
-        reply = self._responder.respond(query[ID_SIZE:], tcp=True)
+        reply = self._responder.respond(query[ID_SIZE:], tcp=True, client=self._client)
         if not isinstance(reply, bytes):
             self._pending += 1
             reply.add_done_callback(partial(self._send_late_reply, query[:ID_SIZE]))
@@ -123,7 +131,7 @@ class TcpConnection(asyncio.BufferedProtocol):
         self._pending -= 1
         if not self._transport.is_closing():
             self._write(query_id, reply.result())
-            self._schedule_turn()
+            self._advance()
 
     def _write(self, query_id: bytes, reply: bytes) -> None:
         self._transport.write((ID_SIZE + len(reply)).to_bytes(_PREFIX) + query_id + reply)

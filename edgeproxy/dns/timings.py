@@ -11,6 +11,7 @@ class Timings(Struct, frozen=True):
     remember_failure: float = 5.0  # A question that has failed is not sent again for this long.
     probe_interval: float = 5.0  # For an upstream that is silent or leads back to us.
     retry_edns: float = 600.0  # A router that mishandles EDNS may be replaced, and keep its address.
+    costly_query: float = 0.0003  # Of processor time. A usual query takes a tenth of this.
     poll_files: float = 1.0
     tcp_idle: float = 10.0  # Since the last whole query, so that a trickle of bytes holds nothing open.
     retry_bind: float = 1.0  # For a port that something else holds.

@@ -8,8 +8,9 @@ from functools import partial
 
 from edgeproxy.dns.batch import SLOTS, Batch, recvmmsg, sendmmsg
 from edgeproxy.dns.message import ID_SIZE
-from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.responder import SILENCE, Responder
 from edgeproxy.dns.stats import DnsStats
+from edgeproxy.scope.dns_addresses import CHECK_QUERY
 
 _BUFFER_SIZE = 1 << 20  # Some 2,500 queries: a burst waits here while the loop does other work.
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
@@ -27,7 +28,7 @@ class UdpListener:
         self._socket, self._descriptor = sock, sock.fileno()
         self._responder, self._stats = responder, stats
         self._batch = Batch(sock.family)
-        self._pending = 0  # Replies that wait for an upstream.
+        self._pending = 0  # Replies that wait for an upstream, or for their client's turn.
         self._reading = True
         for forced, capped in ((_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF)):
             try:
@@ -55,18 +56,12 @@ class UdpListener:
             query = data[body : start + query_sizes[slot]]
             reply = packed.get(query)
             if reply is None:
-                outcome = self._responder.respond(query)
-                if not (isinstance(outcome, bytes) and outcome):
+                reply = self._respond(query, slot, start)
+                if not reply:
                     # sendmmsg cannot skip a slot, so those before this one go now.
                     self._send(unsent, slot)
                     unsent = slot + 1
-                    if not isinstance(outcome, bytes):
-                        self._pending += 1
-                        outcome.add_done_callback(
-                            partial(self._send_late_reply, data[start:body], batch.client(slot))
-                        )
                     continue
-                reply = outcome
             size = len(reply)
             data[body : body + size] = reply
             reply_sizes[slot] = size + ID_SIZE
@@ -79,11 +74,38 @@ class UdpListener:
             sent = sendmmsg(self._descriptor, self._batch.outgoing[first], end - first, 0)
             first += sent if sent > 0 else 1  # One client that cannot be reached must not cost the others.
 
+    def _respond(self, query: bytes, slot: int, start: int) -> bytes:
+        """For a query with no packed reply. The result is empty if there is nothing to send now."""
+        batch, responder, scheduler = self._batch, self._responder, self._responder.scheduler
+        client = batch.addresses[batch.hosts[slot]]
+        outcome = None
+        # The agent's check of a pod's path may bear that pod's address, and must not wait behind its queries.
+        if client not in scheduler.throttled or query == CHECK_QUERY:
+            began = scheduler.cpu_clock()
+            outcome = responder.respond(query, False, client)
+            if (seconds := scheduler.cpu_clock() - began) > scheduler.costly:
+                scheduler.throttle(client, seconds)
+            if isinstance(outcome, bytes):
+                return outcome
+        elif not scheduler.has_room(client):
+            return responder.turn_away(query)
+        self._pending += 1
+        send = partial(self._send_late_reply, batch.data[start : start + ID_SIZE], batch.sender(slot))
+        if outcome is None:
+            scheduler.run(client, lambda: send(responder.respond(query, False, client)))
+        else:
+            send(outcome)
+        return SILENCE
+
     def _send_late_reply(
-        self, query_id: bytes, client: tuple[str | int, ...], reply: asyncio.Future[bytes]
+        self, query_id: bytes, sender: tuple[str | int, ...], reply: bytes | asyncio.Future[bytes]
     ) -> None:
-        with suppress(OSError):
-            self._socket.sendto(query_id + reply.result(), client)
+        if not isinstance(reply, bytes):
+            reply.add_done_callback(lambda done: self._send_late_reply(query_id, sender, done.result()))
+            return
+        if reply:
+            with suppress(OSError):
+                self._socket.sendto(query_id + reply, sender)
         self._pending -= 1
         if not self._reading and not self._pending:
             self._socket.close()

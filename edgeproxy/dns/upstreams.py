@@ -7,6 +7,9 @@ state:
     any reply                      healthy, and it shows whether EDNS works
     no reply                       silent: asked last, and probed again and again
     it arrives here as a query     looping: never asked, and probed again and again
+
+An unanswered question only starts a probe, since it may be one domain that is dead and not the upstream. That
+also finds a loop that forms later, in which a question ends up waiting for itself.
 """
 
 import asyncio
@@ -17,6 +20,7 @@ from collections.abc import Callable, Iterable
 from edgeproxy.dns import message as m
 from edgeproxy.dns.edns import ask_either_way
 from edgeproxy.dns.exchange import exchange
+from edgeproxy.dns.fair_share import FairShare
 from edgeproxy.dns.message import Answer, Name, Question
 from edgeproxy.dns.timings import Timings
 from edgeproxy.runtime.config import HostPort
@@ -34,6 +38,7 @@ class Upstream:
         self.own = False  # One of our own addresses.
         self.looping = False
         self.silent = False
+        self.replied_at = float("-inf")
         self.edns_works: bool | None = None  # None until an exchange has shown it.
         self.edns_suspect = False  # A plain query did better than one with EDNS, and a probe will tell why.
         self.probe_at: float | None = 0.0  # None: no probe is needed. Infinity: one is under way.
@@ -48,7 +53,7 @@ class Upstreams:
     ) -> None:
         self.suffix = suffix
         self.members: list[Upstream] = []
-        self.in_flight = 0
+        self.in_flight: FairShare[Question] = FairShare()
         self._problems, self._want_probe, self._timings = problems, want_probe, timings
 
     @property
@@ -88,7 +93,8 @@ class Upstreams:
                         return answer
                 if not done:
                     for upstream in attempts.values():
-                        self._suspect(upstream)
+                        if upstream.replied_at < loop.time() - wait:
+                            self._probe_soon(upstream)
                     if not queue and left > 2 * self._timings.next_upstream:  # Perhaps a packet was lost.
                         queue = [each for each in self.usable if each in attempts.values()]
             return None
@@ -99,18 +105,22 @@ class Upstreams:
     async def probe(self, upstream: Upstream) -> None:
         """Ask for a name that nobody can have cached. Any reply shows that the upstream is there."""
         label = upstream.probe_label = os.urandom(8).hex()
+        loop = asyncio.get_running_loop()
+        overdue = loop.call_later(self._timings.next_upstream, setattr, upstream, "silent", True)
         try:
             async with asyncio.timeout(self._timings.deadline):
                 question = Question((label, _PROBE_LABEL, *self.suffix), m.A)
                 _, edns_works = await ask_either_way(upstream.address, question, self._timings.without_edns)
-            cause = None
+            cause, upstream.replied_at = None, loop.time()
             self._settle_edns(upstream, edns_works)
         except OSError as error:  # TimeoutError is one.
             cause = error.strerror or "no reply"
+        finally:
+            overdue.cancel()
         if upstream not in self.members:
             return
         upstream.looping, upstream.silent = upstream.probe_label != label, cause is not None
-        now = asyncio.get_running_loop().time()
+        now = loop.time()
         if upstream.looping or upstream.silent:
             upstream.probe_at = now + self._timings.probe_interval
         else:
@@ -129,9 +139,10 @@ class Upstreams:
         try:
             answer = await self._exchange(upstream, question)
         except OSError:
-            self._suspect(upstream)
+            upstream.silent = True
+            self._probe_soon(upstream)
             return None
-        upstream.silent = False
+        upstream.silent, upstream.replied_at = False, asyncio.get_running_loop().time()
         return answer
 
     async def _exchange(self, upstream: Upstream, question: Question) -> Answer:
@@ -157,11 +168,6 @@ class Upstreams:
         if works is False and upstream.edns_works is not False:
             log.info("%s mishandles EDNS, so it is asked without", upstream.subject)
         upstream.edns_works, upstream.edns_suspect = works, False
-
-    def _suspect(self, upstream: Upstream) -> None:
-        """A loop that forms later also shows as silence, because the question ends up waiting for itself."""
-        upstream.silent = True
-        self._probe_soon(upstream)
 
     def _probe_soon(self, upstream: Upstream) -> None:
         """Unless one is under way, or due within the usual interval."""

@@ -16,6 +16,7 @@ from edgeproxy.dns import message as m
 from edgeproxy.dns.cache import Cache
 from edgeproxy.dns.decode import MalformedError, read_query, read_reply
 from edgeproxy.dns.encode import Reply, pack_query
+from edgeproxy.dns.fair_share import FairShare
 from edgeproxy.dns.resolv_conf import name_servers
 from edgeproxy.dns.tcp import TcpConnection
 from edgeproxy.hub.plan.objects import FieldError
@@ -119,7 +120,8 @@ class Transport:
 
 
 async def replies_to_stream(pieces):
-    transport, connection = Transport(), TcpConnection(CLUSTER.responder, CLUSTER.stats, set(), 10)
+    CLUSTER.responder.scheduler.costly = float("inf")  # No throttled client may outlast this loop.
+    transport, connection = Transport(), TcpConnection(CLUSTER.responder, CLUSTER.stats, FairShare(), 10)
     connection.connection_made(transport)
     for piece in pieces:
         while piece and not transport.closing:

@@ -10,7 +10,7 @@ import dns.rcode
 import dns.rrset
 import pytest
 
-from edgeproxy.dns import forwarder, responder
+from edgeproxy.dns import forwarder
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab.dns.conftest import ADDRESS
 from tests.lab.dns.test_listeners import WEB, connect, packet, read_reply
@@ -233,7 +233,7 @@ def test_past_the_limits_in_flight_only_outside_names_suffer(serve, upstream, ho
         send(f"n{number}.test" for number in range(forwarder.MAX_IN_FLIGHT))
         assert server.ask("one-more.test") == "SERVFAIL"
         assert (server.ask(f"web.{SVC}"), server.ask("example.com")) == (["10.96.0.20"], FIRST)
-        send(["n0.test"] * (responder.MAX_WAITING - forwarder.MAX_IN_FLIGHT))
+        send(["n0.test"] * (forwarder.MAX_WAITING - forwarder.MAX_IN_FLIGHT))
         assert server.ask("n0.test") == "SERVFAIL"
         assert (server.ask(f"web.{SVC}"), server.ask("example.com")) == (["10.96.0.20"], FIRST)
         assert server.stats.overloads == 2

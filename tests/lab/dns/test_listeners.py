@@ -151,11 +151,14 @@ def test_connections_past_the_limits_are_closed(serve, host):
         return not is_closed(sock)
 
     with ExitStack() as stack:
-        assert all(served("127.0.1.0") for _ in range(tcp.MAX_PER_CLIENT))
+        oldest = stack.enter_context(connect(host, source="127.0.1.0"))
+        assert all(served("127.0.1.0") for _ in range(tcp.MAX_PER_CLIENT - 1))
         assert not served("127.0.1.0")
         assert all(served(f"127.0.2.{n}") for n in range(tcp.MAX_CONNECTIONS - tcp.MAX_PER_CLIENT))
-        assert not served("127.0.3.0")
-        assert server.stats.overloads == 2
+        assert served("127.0.3.0")
+        assert is_closed(oldest), "the client with the most makes room for one with none"
+        assert not served("127.0.1.0")
+        assert server.stats.overloads == 3
         assert server.ask(f"web.{SVC}") == ["10.96.0.20"]
     wait_equal(lambda: server.ask(f"web.{SVC}", tcp=True), ["10.96.0.20"])
 

@@ -9,6 +9,7 @@ from edgeproxy.cluster import names
 from edgeproxy.cluster.records import KINDS, Endpoint, EndpointSlice, Namespace, Node, Service, SlicePort
 from edgeproxy.dns.forwarder import Forwarder
 from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.timings import Timings
 from edgeproxy.dns.zone import Zone
@@ -83,7 +84,7 @@ class Answering(Cluster):
         self.stats = DnsStats()
         self.zone = Zone(self.view, self.config.cluster_domain, self.config.stub_domains)
         forwarder = Forwarder(self.config, self.context.problems, self.stats, Timings())
-        self.responder = Responder(self.view, self.zone, forwarder, self.stats)
+        self.responder = Responder(self.view, self.zone, forwarder, Scheduler(Timings()), self.stats)
         self.responder.set_own_addresses(self.config.addresses)
 
     def exchange(self, packet, tcp=False):
