@@ -25,7 +25,7 @@ class Hidden(NamedTuple):
 
 
 class ArpFilter:
-    """It uses nftables under every back end, since iptables sees no ARP. Kernels without have arptables."""
+    """iptables sees no ARP, so this uses nftables under every back end, or else arptables."""
 
     def __init__(self) -> None:
         self._nft: Nft | None = None

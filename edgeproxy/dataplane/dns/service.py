@@ -1,4 +1,8 @@
-"""Works out the DNS rules from the server's listeners, and keeps checking that pods get through to them."""
+"""Works out the DNS rules from the server's listeners, and keeps checking that pods get through to them.
+
+The rule loop calls `rules`, and writes them between `before_rules` and `after_rules`. `run` checks each link
+to pods, and asks for a new write when the outcome changes whose queries are taken (see takeover.py).
+"""
 
 import asyncio
 import errno
@@ -9,11 +13,11 @@ from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import link
 from edgeproxy.dataplane.dns.arp import ArpFilter, Hidden
-from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Path, Takeover
+from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Takeover
 from edgeproxy.dataplane.frontends import NodeSetup
 from edgeproxy.dataplane.model import DnsListener, DnsRules, Vip
 from edgeproxy.dataplane.pod_path.checks import WAITS, PathChecker, is_from_another_server
-from edgeproxy.dataplane.pod_path.entrances import Entrance, entrances
+from edgeproxy.dataplane.pod_path.entrances import Entrance, Path, entrances
 from edgeproxy.dataplane.pod_path.trial import BlockedDns
 from edgeproxy.host.facts import HostFacts, is_plain_name
 from edgeproxy.host.monitor import HostMonitor
@@ -36,10 +40,8 @@ class DnsPath:
         on_change: Callable[[], None],
     ) -> None:
         self.failure = ""  # Why paths cannot be checked.
-        self.rewrites_ports = False  # Whether the back end can, without tracking the flow.
-        self.on_other_server: Callable[[], None] = lambda: (
-            None
-        )  # It gets the queries for a port that we share.
+        self.rewrites_ports = False  # Whether the back end can change a port without tracking the flow.
+        self.on_other_server: Callable[[], None] = lambda: None  # Another DNS server answered our check.
         self._context, self._host, self._setup = context, host, setup
         self._checker, self._on_change = checker, on_change
         self._wakeup, self._arp = Wakeup(), ArpFilter()
@@ -48,16 +50,16 @@ class DnsPath:
     def _reset(self) -> None:
         self._takeover = Takeover()
         self._ports: dict[Vip, int] | None = None if self._context.config.dns.enabled else {}
-        self._inherited = False  # Whether the predecessor's takeover has been looked at.
+        self._inherited = False  # Whether paths have been checked under the last agent's rules.
         self._settled = False
         self._written: DnsRules | None = None
         self._hidden: Hidden | None = None
-        self._seen: tuple[object, ...] = ()  # What `_outside` and `_entrances` were worked out from.
+        self._seen: tuple[object, ...] = ()  # What the next two were worked out from.
         self._outside: tuple[str, ...] = ()
         self._entrances: list[Entrance] = []
 
     def set_listeners(self, ports: Mapping[tuple[str, str], int]) -> None:
-        """By address and protocol."""
+        """The ports on which the server listens, by address and protocol."""
         vips = {Vip(family_of(name[0]), *name, DNS_PORT): port for name, port in ports.items()}
         if vips != self._ports:
             self._ports = vips
@@ -91,7 +93,7 @@ class DnsPath:
         config = self._context.config.dns
         listeners = []
         for vip, port in sorted(self._ports.items()):
-            links = self._takeover.links_for(vip) if self._has_other_way(vip) else None
+            links = self._takeover.links_for(vip) if self._has_kube_dns_pods(vip) else None
             rewritten = port != DNS_PORT and self.rewrites_ports
             tracked = config.conntrack or (port != DNS_PORT and not rewritten)
             for_node = links != () or not any(each.family == vip.family for each in self._entrances)
@@ -133,7 +135,7 @@ class DnsPath:
             self._reset()
 
     async def blocked(self) -> tuple[BlockedDns, ...]:
-        """As of now, for someone who may just have changed the firewall."""
+        """Check again first: whoever asks may just have changed the firewall."""
         if not self._written:
             return ()
         self._takeover.check_again()
@@ -148,7 +150,7 @@ class DnsPath:
         )
 
     async def _inherit(self, vips: Collection[Vip]) -> None:
-        """Check a predecessor's takeover under its own rules, so that ours begin where those left off."""
+        """Check paths under the last agent's rules, so that our first rules take the same queries."""
         held = link.held_addresses(self._host.facts)
         self._takeover.follow(self.entrances(), [each for each in vips if each.address in held])
         paths = [path for path in self._takeover.due(0) if path[1].address not in self._configured]
@@ -157,7 +159,7 @@ class DnsPath:
         self._on_change()
 
     async def _check(self, paths: list[Path], brief: bool = False) -> bool:
-        """Return whether all passed. A path that cannot be tried is given the benefit of the doubt."""
+        """Return whether all passed. A path that cannot be tried counts as passed."""
         failure = ""
         try:
             replies = await self._checker.dns(paths, WAITS[:2] if brief else WAITS)
@@ -185,7 +187,7 @@ class DnsPath:
         if blocked := self._takeover.blocked():
             addresses = ", ".join(sorted({vip.address for _, vip in blocked}))
             message = f"this node's firewall keeps pods from the agent at {addresses}"
-            if any(self._has_other_way(vip) for _, vip in blocked):
+            if any(self._has_kube_dns_pods(vip) for _, vip in blocked):
                 message += ", so kube-dns is left to its own pods"
             message += "; `edgeproxy doctor` prints the rule to add"
         self._context.problems.set("DnsBlocked", _SUBJECT, message)
@@ -194,8 +196,8 @@ class DnsPath:
     def _configured(self) -> tuple[str, ...]:
         return self._context.config.dns.addresses
 
-    def _has_other_way(self, vip: Vip) -> bool:
-        """Without pods behind kube-dns, leaving its address alone would help nobody."""
+    def _has_kube_dns_pods(self, vip: Vip) -> bool:
+        """Whether a query that we do not take can reach a pod of kube-dns. If not, we take them all."""
         slices = self._context.store.slices_of(KUBE_DNS) if vip.address not in self._configured else ()
         return any(
             is_usable(endpoint) and family_of(endpoint.address) == vip.family
@@ -234,11 +236,9 @@ def _hidden(
 ) -> Hidden:
     if not addresses:
         return Hidden()
-    senders = []
+    senders = []  # Each outside link names the Node's address if it has that, and else its first.
     for each in facts.links:
-        candidates = sorted(
-            (one for one in each.addresses if family_of(one) == 4), key=lambda one: one not in own
-        )
+        candidates = [address for address in each.addresses if family_of(address) == 4]
         if candidates and each.name in outside and is_plain_name(each.name):
-            senders.append((each.name, candidates[0]))
+            senders.append((each.name, min(candidates, key=lambda address: address not in own)))
     return Hidden(addresses, tuple(each for each in outside if each != "*"), tuple(senders))

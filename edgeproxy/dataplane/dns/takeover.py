@@ -4,84 +4,87 @@ kube-dns stays an ordinary Service. The takeover is a rule in front of it, so a 
 take still reaches the Service's pods. The rule takes a link's queries only while a check shows that a pod on
 that link gets our answer:
 
-- A path is one link and one vip. It is *open* once a check passes, and *shut* if its first check fails.
-- An open path shuts only after two failed checks in a row, and a shut one opens after one that passes.
-- While some path to a vip is open and none is shut, a new link is taken before its first check. A new pod
-  on a site that is offline would otherwise wait for pods that it cannot reach.
+- A path is one link and one VIP. It is *open* once a check passes, and *closed* if its first check fails.
+- An open path closes only after two failed checks in a row, and a closed one opens after one that passes.
+- While some path to a VIP is open and none is closed, a new link is taken before its first check. Otherwise
+  a new pod at an offline site would send its first queries to kube-dns's pods, which it cannot reach.
 """
 
 import math
 from collections.abc import Collection, Mapping
-from typing import TypeAlias
+
+from msgspec import Struct
 
 from edgeproxy.dataplane.model import Vip
-from edgeproxy.dataplane.pod_path.entrances import Entrance
-
-Path: TypeAlias = tuple[Entrance, Vip]
+from edgeproxy.dataplane.pod_path.entrances import Entrance, Path
 
 CHECK_SECONDS = 5.0
 RECHECK_SECONDS = 0.2  # After a first failure.
 LINKS_AT_ONCE = 16  # Counting each family. With more, each waits longer for its turn.
-_CONFIRMED = 2
+_CONFIRMED = 2  # Failures in a row.
+
+
+class _State(Struct):
+    due: float = 0.0  # When to check it next.
+    open: bool | None = None  # None until its first check.
+    failures: int = 0  # In a row.
 
 
 class Takeover:
     def __init__(self) -> None:
-        self._due: dict[Path, float] = {}
-        self._open: dict[Path, bool] = {}  # Those that have been checked.
-        self._failures: dict[Path, int] = {}  # In a row.
+        self._paths: dict[Path, _State] = {}
 
     def follow(self, entrances: Collection[Entrance], vips: Collection[Vip]) -> None:
-        paths = [(entrance, vip) for entrance in entrances for vip in vips if vip.family == entrance.family]
-        self._due = {path: self._due.get(path, 0.0) for path in paths}
-        self._open = {path: value for path, value in self._open.items() if path in self._due}
-        self._failures = {path: value for path, value in self._failures.items() if path in self._due}
+        paths = ((entrance, vip) for entrance in entrances for vip in vips if vip.family == entrance.family)
+        self._paths = {path: self._paths.get(path) or _State() for path in paths}
 
     @property
     def settled(self) -> bool:
         """Whether every path has been checked."""
-        return len(self._open) == len(self._due)
+        return all(state.open is not None for state in self._paths.values())
 
     def next_check(self) -> float | None:
-        return min(self._due.values(), default=None)
+        return min((state.due for state in self._paths.values()), default=None)
 
     def due(self, now: float) -> list[Path]:
         """All paths of the links that have waited longest."""
-        waiting = sorted((path for path, due in self._due.items() if due <= now), key=self._due.__getitem__)
-        chosen = list(dict.fromkeys(entrance for entrance, _ in waiting))[:LINKS_AT_ONCE]
-        return [path for path in self._due if path[0] in chosen]
+        waiting = sorted(self._paths.items(), key=lambda item: item[1].due)
+        chosen = list(dict.fromkeys(path[0] for path, state in waiting if state.due <= now))[:LINKS_AT_ONCE]
+        return [path for path in self._paths if path[0] in chosen]
 
     def check_again(self) -> None:
-        self._due = dict.fromkeys(self._due, 0.0)
+        for state in self._paths.values():
+            state.due = 0.0
 
     def record(self, passed: Mapping[Path, bool], now: float) -> None:
-        rounds = math.ceil(len({entrance for entrance, _ in self._due}) / LINKS_AT_ONCE)
+        rounds = math.ceil(len({entrance for entrance, _ in self._paths}) / LINKS_AT_ONCE)
         changed = False
-        for path in passed.keys() & self._due.keys():
-            failures = self._failures[path] = 0 if passed[path] else self._failures.get(path, 0) + 1
-            was_open = self._open.get(path)
-            self._open[path] = passed[path] or (bool(was_open) and failures < _CONFIRMED)
-            self._due[path] = now + (RECHECK_SECONDS if 0 < failures < _CONFIRMED else CHECK_SECONDS * rounds)
-            changed |= was_open is not None and was_open != self._open[path]
+        for path in passed.keys() & self._paths.keys():
+            state = self._paths[path]
+            was_open, state.failures = state.open, 0 if passed[path] else state.failures + 1
+            state.open = passed[path] or (bool(was_open) and state.failures < _CONFIRMED)
+            state.due = now + (RECHECK_SECONDS if 0 < state.failures < _CONFIRMED else CHECK_SECONDS * rounds)
+            changed |= was_open not in (None, state.open)
         if changed:  # A firewall has come or gone, so the other links should not wait for their turn.
-            self._due |= {path: min(due, now) for path, due in self._due.items() if path not in passed}
+            for path in self._paths.keys() - passed.keys():
+                self._paths[path].due = min(self._paths[path].due, now)
 
     def links_for(self, vip: Vip) -> tuple[str, ...] | None:
-        """Whose queries to take. None: those of every link to pods."""
-        states = {entrance.link: value for (entrance, each), value in self._open.items() if each == vip}
-        if states and all(states.values()):
-            return None
-        return tuple(sorted(link for link, is_open in states.items() if is_open))
+        """The links whose queries to take. None: every link to pods, also a new one."""
+        states = {entrance.link: state.open for (entrance, each), state in self._paths.items() if each == vip}
+        opened = tuple(sorted(link for link, is_open in states.items() if is_open))
+        return None if opened and False not in states.values() else opened
 
     def blocked(self) -> list[Path]:
-        """The shut paths that are surely a fault.
+        """The closed paths that are surely a fault.
 
-        One pod's link may be shut by its network policy, and a bridge outside the pod range may have no pods.
+        While other links work, one pod's link may be closed by its network policy, and a bridge outside the
+        pod range may have no pods. Neither is a fault.
         """
-        served = {vip for (_, vip), is_open in self._open.items() if is_open}
+        served = {vip for (_, vip), state in self._paths.items() if state.open}
         return [
             (entrance, vip)
-            for (entrance, vip), failures in self._failures.items()
-            if failures >= _CONFIRMED
+            for (entrance, vip), state in self._paths.items()
+            if state.failures >= _CONFIRMED
             if vip not in served or (entrance.in_pod_range and not entrance.routed)
         ]

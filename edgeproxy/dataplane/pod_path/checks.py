@@ -3,25 +3,52 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from edgeproxy.dataplane.model import CHECK_PORTS, Vip
 from edgeproxy.dataplane.pod_path import packets
-from edgeproxy.dataplane.pod_path.entrances import Entrance
+from edgeproxy.dataplane.pod_path.entrances import Entrance, Path
 from edgeproxy.dataplane.pod_path.injector import Watch, injecting
 from edgeproxy.dataplane.pod_path.packets import ACK, RST, SYN, Packet
 from edgeproxy.scope.dns_addresses import CHECK_QUERY, CHECK_REPLY
-
-Path: TypeAlias = tuple[Entrance, Vip]
 
 WAITS = (0.05, 0.2, 0.5)  # Seconds after each try. Nothing leaves the node, so only load can delay a reply.
 
 _QUERY_ID = b"\0\0"
 
 
+class _Probe(NamedTuple):
+    """The flow that tries one path."""
+
+    source: str
+    port: int
+    vip: Vip
+    sequence: int  # For TCP.
+
+    def opening(self) -> bytes:
+        if self.vip.protocol == "udp":
+            return packets.udp(self.source, self.port, self.vip, _QUERY_ID + CHECK_QUERY)
+        return packets.tcp(self.source, self.port, self.vip, self.sequence, SYN)
+
+    def reset(self) -> bytes:
+        return packets.tcp(self.source, self.port, self.vip, self.sequence + 1, RST)
+
+    def is_answered_by(self, packet: Packet) -> bool:
+        to_us = (packet.destination, packet.destination_port) == (self.source, self.port)
+        from_vip = (packet.source, packet.protocol, packet.source_port) == self.vip[1:]
+        return to_us and from_vip and (packet.protocol == "udp" or packet.flags == SYN | ACK)
+
+    def leaves_as(self, packet: Packet) -> bool:
+        """After NAT, only the sequence number is sure to be as it was sent."""
+        return (packet.sequence, packet.flags) == (
+            self.sequence,
+            SYN,
+        ) and packet.destination != self.vip.address
+
+
 class PathChecker:
-    """Its results hold the paths that could be tried. Each call may raise OSError, as `injecting` does."""
+    """A result has each path that could be tried, with None if nothing came. Each call may raise OSError."""
 
     def __init__(self) -> None:
         self._one_at_a_time = asyncio.Lock()
@@ -30,75 +57,54 @@ class PathChecker:
 
     async def dns(self, paths: Collection[Path], waits: Sequence[float] = WAITS) -> dict[Path, Packet | None]:
         """The reply to a query, or the acceptance of a connection."""
-
-        def answers(packet: Packet, source: str, port: int, vip: Vip) -> bool:
-            to_us = (packet.destination, packet.destination_port) == (source, port)
-            from_vip = (packet.source, packet.protocol, packet.source_port) == vip[1:]
-            return to_us and from_vip and (vip.protocol == "udp" or packet.flags == SYN | ACK)
-
-        watch = Watch(2, 2, CHECK_PORTS)
-        return await self._try(paths, waits, watch, 0, lambda packet, _, *flow: answers(packet, *flow))
+        to_our_ports = Watch(offset=2, size=2, values=CHECK_PORTS)
+        return await self._try(paths, waits, to_our_ports, _Probe.is_answered_by)
 
     async def services(self, paths: Collection[Path]) -> dict[Path, Packet | None]:
-        """The SYN, as it leaves for an endpoint. Only its sequence number is sure to be as it was sent."""
+        """The SYN, as it leaves for an endpoint."""
         first = random.getrandbits(31)
-
-        def leaves(packet: Packet, sequence: int, source: str, port: int, vip: Vip) -> bool:
-            return packet.sequence == sequence and packet.flags == SYN and packet.destination != vip.address
-
-        return await self._try(paths, WAITS, Watch(4, 4, range(first, first + len(paths))), first, leaves)
+        our_sequences = Watch(offset=4, size=4, values=range(first, first + len(paths)))
+        return await self._try(paths, WAITS, our_sequences, _Probe.leaves_as, first)
 
     async def _try(
         self,
         paths: Collection[Path],
         waits: Sequence[float],
         watch: Watch,
-        first_sequence: int,
-        matches: Callable[[Packet, int, str, int, Vip], bool],
+        matches: Callable[[_Probe, Packet], bool],
+        first_sequence: int = 0,
     ) -> dict[Path, Packet | None]:
         if not paths:
             return {}
         async with self._one_at_a_time, injecting({each for each, _ in paths}, watch) as injector:
             port = CHECK_PORTS[next(self._turns) % len(CHECK_PORTS)]
-            flows = {
-                (entrance, vip): (sequence, injector.sources[entrance], port, vip)
+            probes = {
+                (entrance, vip): _Probe(injector.sources[entrance], port, vip, sequence)
                 for sequence, (entrance, vip) in enumerate(paths, first_sequence)
                 if entrance in injector.sources
             }
-            seen: dict[Path, Packet | None] = dict.fromkeys(flows)
-            pending = set(flows)
+            seen: dict[Path, Packet | None] = dict.fromkeys(probes)
+            pending = set(probes)
 
             def is_last(packet: Packet) -> bool:
-                for path in [each for each in pending if matches(packet, *flows[each])]:
+                for path in [each for each in pending if matches(probes[each], packet)]:
                     seen[path] = packet
                     pending.remove(path)
                 return not pending
 
+            async def send(along: Iterable[Path], make: Callable[[_Probe], bytes]) -> None:
+                by_entrance: dict[Entrance, list[bytes]] = {}
+                for path in along:
+                    by_entrance.setdefault(path[0], []).append(make(probes[path]))
+                await injector.send(by_entrance)
+
             for seconds in waits:
                 if pending:
-                    await injector.send(_by_entrance({path: _opening(*flows[path]) for path in pending}))
+                    await send(pending, _Probe.opening)
                     await injector.watch(seconds, is_last)
-            resets = {path: _reset(*flow) for path, flow in flows.items() if path[1].protocol == "tcp"}
-            await injector.send(_by_entrance(resets))
+            await send((path for path in probes if path[1].protocol == "tcp"), _Probe.reset)
             return seen
 
 
 def is_from_another_server(reply: Packet) -> bool:
     return reply.protocol == "udp" and reply.payload != _QUERY_ID + CHECK_REPLY
-
-
-def _opening(sequence: int, source: str, port: int, vip: Vip) -> bytes:
-    if vip.protocol == "udp":
-        return packets.udp(source, port, vip, _QUERY_ID + CHECK_QUERY)
-    return packets.tcp(source, port, vip, sequence, SYN)
-
-
-def _reset(sequence: int, source: str, port: int, vip: Vip) -> bytes:
-    return packets.tcp(source, port, vip, sequence + 1, RST)
-
-
-def _by_entrance(by_path: dict[Path, bytes]) -> dict[Entrance, list[bytes]]:
-    grouped: dict[Entrance, list[bytes]] = {}
-    for (entrance, _), packet in by_path.items():
-        grouped.setdefault(entrance, []).append(packet)
-    return grouped

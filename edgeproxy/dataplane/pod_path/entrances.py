@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from ipaddress import ip_address, ip_interface, ip_network
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from edgeproxy.cluster.records import FAMILIES, Family, family_of
-from edgeproxy.dataplane.model import DNS_LINK
+from edgeproxy.dataplane.model import DNS_LINK, Vip
 from edgeproxy.host.facts import HostFacts, Link, is_plain_name
 
 _CANDIDATES = 64  # Addresses at the top of a subnet, of which one will be free.
@@ -18,9 +18,12 @@ class Entrance(NamedTuple):
     family: Family
     link_index: int
     mac: bytes
-    sources: tuple[str, ...]  # What a pod there might have. Firewalls and reverse-path filters go by it.
+    sources: tuple[str, ...]  # Addresses that a pod there might have. Firewalls would drop any other.
     routed: bool  # The link leads to one pod, whose address is the only source. Otherwise it is a subnet's.
-    in_pod_range: bool  # If not, it may as well be a bridge of Docker's or LXD's.
+    in_pod_range: bool  # If not, it may be a bridge of Docker's or LXD's, with no pods.
+
+
+Path: TypeAlias = tuple[Entrance, Vip]  # From a pod on that link, to that address and port.
 
 
 def entrances(facts: HostFacts, outside: Collection[str], pod_cidrs: Collection[str]) -> list[Entrance]:
@@ -52,6 +55,6 @@ def _sources(link: Link, family: Family, own: Collection[str]) -> Iterator[tuple
             yield (address,), True
     for subnet in (ip_interface(prefix).network for prefix in link.prefixes):
         if subnet.version == family and not subnet.is_link_local:
-            # Addresses are handed out from the bottom.
+            # Pods get their addresses from the bottom up, so those at the top are likely free.
             top = (str(subnet[-down]) for down in range(2, min(2 + _CANDIDATES, subnet.num_addresses)))
             yield tuple(each for each in top if each not in own), False

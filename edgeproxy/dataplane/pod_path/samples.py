@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 
 from edgeproxy.dataplane.model import Balance, Frontend, Vip
-from edgeproxy.dataplane.pod_path.entrances import Entrance
+from edgeproxy.dataplane.pod_path.entrances import Entrance, Path
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
-_SAMPLES = 3  # Of links, and of Services of each kind. One alone may be dead, or shut by a network policy.
+_SAMPLES = 3  # Of links, and of Services of each kind. One alone may be dead, or closed by a network policy.
 
 
 class LostPath(Struct, frozen=True):
-    """Every try of one kind was lost."""
+    """Every try was lost, for one family and for local or for remote endpoints."""
 
     links: tuple[str, ...]
     services: tuple[str, ...]  # As "10.96.0.20:80/tcp".
@@ -20,17 +20,14 @@ class LostPath(Struct, frozen=True):
     local: bool  # Their endpoints are on this node.
 
 
-def choose(
-    frontends: Iterable[Frontend], entrances: Collection[Entrance]
-) -> dict[tuple[Entrance, Vip], bool]:
+def choose(frontends: Iterable[Frontend], entrances: Collection[Entrance]) -> dict[Path, bool]:
     """The paths to try, and whether each stays on this node: a firewall may treat the two kinds apart."""
     vips: dict[tuple[int, bool], list[Vip]] = {}
     for frontend in frontends:
         vip, action = frontend.vip, frontend.action
-        if frontend.is_cluster_ip and isinstance(action, Balance) and vip[2:] != ("tcp", DNS_PORT):
-            places = {target.local for target in action.targets}
-            if vip.protocol == "tcp":
-                vips.setdefault((vip.family, places == {True}), []).append(vip)
+        is_sample = frontend.is_cluster_ip and vip.protocol == "tcp" and vip.port != DNS_PORT
+        if is_sample and isinstance(action, Balance):
+            vips.setdefault((vip.family, all(each.local for each in action.targets)), []).append(vip)
     ours = [each for each in entrances if each.in_pod_range] or list(entrances)
     return {
         (entrance, vip): local
@@ -40,10 +37,8 @@ def choose(
     }
 
 
-def lost(
-    chosen: Mapping[tuple[Entrance, Vip], bool], seen: Mapping[tuple[Entrance, Vip], object]
-) -> tuple[LostPath, ...]:
-    kinds: dict[tuple[int, bool], list[tuple[Entrance, Vip]]] = {}
+def lost(chosen: Mapping[Path, bool], seen: Mapping[Path, object]) -> tuple[LostPath, ...]:
+    kinds: dict[tuple[int, bool], list[Path]] = {}
     for path in seen:
         kinds.setdefault((path[1].family, chosen[path]), []).append(path)
     return tuple(
