@@ -50,8 +50,10 @@ class Site:
         self._roster, self._reachability, self._nodes_changed = Roster(), Reachability(), True
         self._changed, self._to_probe, self._unsaved = Wakeup(), Wakeup(), Wakeup()
         self._view_settled = asyncio.Event()
-        self._paths = Paths(context, host, progress)
-        self._peers = Peers(context.problems, context.sockets, context.config.proxy.enabled)
+        self._paths = Paths(context, host, progress, self._changed)
+        self._peers = Peers(
+            context.problems, context.sockets, context.config.proxy.enabled, self._paths.demand
+        )
         self._prober = Prober(
             context, publisher, self._paths, self._peers.group.condition_of, grace_began, self._to_probe
         )
@@ -135,6 +137,7 @@ class Site:
             await self._changed.wait()
             if self._nodes_changed:
                 self._follow_nodes()
+            self._publish_members()
             self._publish_paths()
 
     def _follow_nodes(self, known: Memory | None = None) -> None:
@@ -156,7 +159,7 @@ class Site:
             group.judge(outcomes, pods)
             if prober.judge(outcomes, group.now):
                 self._unsaved()
-            if self._publish_members() | (group.asked_to_relay and self._paths.demand()):
+            if self._publish_members():
                 self._publish_paths()
             if prober.idle and not group.schedule:
                 prober.close()

@@ -273,7 +273,7 @@ MEMBERS = {number: Member(Identity(f"n{number}", number), f"192.168.1.{number}")
     b"\0\1\x08\0\6\4\0\2" + bytes(24),
 )
 def site_packet(data):
-    if message := messages.decode(data, MEMBERS[1].address, MEMBERS[2], MEMBERS):
+    if message := messages.decode(data, messages.Sender(MEMBERS[1].address, 1, 255), MEMBERS[2], MEMBERS):
         assert message.encode() == data
     for family in (4, 6):
         for read in (packets.read_segment, packets.read_icmp):

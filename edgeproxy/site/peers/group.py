@@ -32,7 +32,7 @@ class Timings(Struct, frozen=True):
     """In ticks."""
 
     offer_life: int = 2  # Less than it takes to find a peer dead, so no offer outlives the peer that made it.
-    use_life: int = 12  # How long a USE holds. It spans three of the slow rounds that repeat it.
+    use_life: int = 12  # How long a USE holds, or may follow an offer. It spans three slow rounds.
     slow_round: int = 4  # Between the messages about a peer whose state is settled.
     trial: int = 8  # For a new relay to carry an echo. It may have links and rules to make first.
     shun: int = 10  # A relay that offered, and then carried nothing, is not tried again for so long.
@@ -46,14 +46,11 @@ class Group:
         self.now = 0  # The tick.
         self.by_name: dict[str, Peer] = {}
         self.schedule = Schedule(NODES)
+        self.uses = 0  # USE messages accepted: each says that relayed traffic passes or ends here.
         self._timings = timings
         self._own: Member | None = None
-        self._used_until = 0
-
-    @property
-    def asked_to_relay(self) -> bool:
-        """Whether another member has lately said that its relayed traffic passes or ends here."""
-        return self.now < self._used_until
+        # By origin, relay and target, the tick until which an offer that this node made or passed on holds.
+        self._offered: dict[tuple[str, str, str], int] = {}
 
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
         """`known` is what an earlier agent found out."""
@@ -85,24 +82,33 @@ class Group:
     def judge(self, outcomes: Outcomes, pods: Mapping[str, bool]) -> None:
         """Begin a tick. `pods` says of some peers whether their pods answered."""
         self.now += 1
+        self._offered = {trio: until for trio, until in self._offered.items() if self.now < until}
         self.schedule.judge(outcomes, self.now)
         for name, peer in self.by_name.items():
             self._hear_pods(peer, pods.get(name))
             self._decide(peer)
 
     def receive(self, message: Message) -> Message | None:
-        """Return what to send because of it."""
-        if message.kind is Kind.USE:
-            self._used_until = self.now + self._timings.use_life
-        if message.relay == self._own:
-            return message
-        if message.kind is Kind.ASK:
+        """Return what to send because of it. A USE counts only after an OFFER for the same three nodes."""
+        origin, relay, target = trio = message.origin.name, message.relay.name, message.target.name
+        passing, until = message.relay == self._own, self.now + self._timings.use_life
+        if message.kind is Kind.ASK and not passing:
+            if not (message.on_link or self.by_name[origin].missed):
+                return None
+            self._offered[trio] = until
             return message._replace(kind=Kind.OFFER)
-        if message.kind is Kind.OFFER:
-            self.by_name[message.target.name].offers[message.relay.name] = self.now
-        else:
-            self.by_name[message.origin.name].its_relay = (message.relay.name, self._used_until)
-        return None
+        if message.kind is Kind.OFFER and passing:
+            self._offered[trio] = until
+        elif message.kind is Kind.OFFER:
+            self.by_name[target].offers[relay] = self.now
+        # An agent that has just started made no offer, but may see for itself that the origin is cut off.
+        elif message.kind is Kind.USE and (
+            trio in self._offered or (not passing and self.by_name[origin].missed)
+        ):
+            self._offered[trio], self.uses = until, self.uses + 1
+            if not passing:
+                self.by_name[origin].its_relay = (relay, until)
+        return message if passing else None
 
     def pod_questions(self) -> list[PodQuestion]:
         def is_due(peer: Peer) -> bool:

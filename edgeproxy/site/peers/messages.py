@@ -1,9 +1,14 @@
-"""How agents find a relay. No I/O.
+"""The messages by which agents find a relay. No I/O.
 
 A node that stops hearing a peer sends ASK to a third member, which passes it to the peer. The peer's OFFER
 comes back the same way, so an offer proves all four legs. USE then travels like ASK, and tells the relay
 and the peer to get ready. A message names all three nodes, and each of them accepts it only from the one
 before it, so no message can loop or multiply.
+
+A source address proves little, since a pod's packet is masqueraded to its node's. But a pod's packet has
+been forwarded, so it cannot arrive with the highest TTL (RFC 5082), which is what agents send with. A lower
+TTL may also mean a member behind a router, or one that runs release 0.1. `Group.receive` acts on such a
+message only where this node's own probes bear it out.
 """
 
 import struct
@@ -13,7 +18,8 @@ from typing import NamedTuple
 
 from edgeproxy.site.members import Member
 
-SEARCH_PORT = 4794  # UDP.
+SEARCH_PORT = 4794  # UDP, at both ends.
+MAX_TTL = 255
 
 _MAGIC = b"EPr1"
 _LAYOUT = struct.Struct("!4sBIII")
@@ -25,11 +31,18 @@ class Kind(IntEnum):
     USE = 3
 
 
+class Sender(NamedTuple):
+    address: str
+    port: int
+    ttl: int  # On arrival.
+
+
 class Message(NamedTuple):
     kind: Kind
     origin: Member
     relay: Member
     target: Member
+    on_link: bool = True  # No step of its way was forwarded. The TTL carries this.
 
     @property
     def route(self) -> tuple[Member, Member, Member]:
@@ -37,22 +50,20 @@ class Message(NamedTuple):
         return forward[::-1] if self.kind is Kind.OFFER else forward
 
     def encode(self) -> bytes:
-        return _LAYOUT.pack(
-            _MAGIC,
-            self.kind,
-            self.origin.identity.number,
-            self.relay.identity.number,
-            self.target.identity.number,
-        )
+        numbers = (member.identity.number for member in (self.origin, self.relay, self.target))
+        return _LAYOUT.pack(_MAGIC, self.kind, *numbers)
 
 
-def decode(datagram: bytes, sender: str, own: Member, by_number: Mapping[int, Member]) -> Message | None:
+def decode(datagram: bytes, sender: Sender, own: Member, by_number: Mapping[int, Member]) -> Message | None:
     """The message, if it is among three members of the group and comes from the one before `own`."""
-    if len(datagram) != _LAYOUT.size:
+    on_link = sender.ttl == MAX_TTL
+    # A node rewrites its agent's own source port while a pod's masqueraded flow holds it.
+    if len(datagram) != _LAYOUT.size or not (on_link or sender.port == SEARCH_PORT):
         return None
     magic, kind, *numbers = _LAYOUT.unpack(datagram)
     if magic != _MAGIC or kind not in tuple(Kind) or len(by_number.keys() & numbers) != 3:
         return None
-    message = Message(Kind(kind), *(by_number[number] for number in numbers))
+    origin, relay, target = (by_number[number] for number in numbers)
+    message = Message(Kind(kind), origin, relay, target, on_link)
     first, middle, last = message.route
-    return message if (sender, own) in ((first.address, middle), (middle.address, last)) else None
+    return message if (sender.address, own) in ((first.address, middle), (middle.address, last)) else None

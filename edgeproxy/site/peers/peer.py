@@ -41,6 +41,11 @@ class Peer:
         return self.direct.answered or self.pods.vouch
 
     @property
+    def missed(self) -> bool:
+        """This node's own echoes suggest that the direct path is broken."""
+        return self.direct.dead or (self.direct.answered and self.direct.misses > 0)
+
+    @property
     def known_by_pods(self) -> bool:
         """Only its pods show that it is alive."""
         return self.direct.dead and self.pods.vouch

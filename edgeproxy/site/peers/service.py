@@ -1,6 +1,6 @@
 """The interface of this folder: takes the roster and the probes' outcomes, and says who is reached how."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -24,9 +24,12 @@ class Reachability(Struct, frozen=True):
 
 
 class Peers:
-    def __init__(self, problems: Problems, sockets: Sockets, can_relay: bool) -> None:
+    def __init__(
+        self, problems: Problems, sockets: Sockets, can_relay: bool, on_use: Callable[[], None]
+    ) -> None:
+        """`on_use` is called whenever another member asks this one to carry relayed traffic."""
         self.group = Group()
-        self._problems, self._can_relay = problems, can_relay
+        self._problems, self._can_relay, self._on_use = problems, can_relay, on_use
         self._search = Search(problems, sockets, self._receive)
         self._reported: dict[str, tuple[str, str]] = {}
 
@@ -66,5 +69,8 @@ class Peers:
         self._search.close()
 
     def _receive(self, message: Message) -> None:
+        uses = self.group.uses
         if answer := self.group.receive(message):
             self._search.send(answer)
+        if self.group.uses > uses:
+            self._on_use()

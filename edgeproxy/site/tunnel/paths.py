@@ -1,7 +1,7 @@
 """The interface of this folder: turns the roster and the chosen relays into a tunnel, and into hops."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.marks import Marks
@@ -9,11 +9,11 @@ from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
-from edgeproxy.runtime.tasks import run_together
+from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.findings import HopRules
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.routes import Route
-from edgeproxy.site.tunnel import masqueraded, vxlan
+from edgeproxy.site.tunnel import masqueraded, usage, vxlan
 from edgeproxy.site.tunnel.hop_ids import assign_hops
 from edgeproxy.site.tunnel.layout import Layout
 from edgeproxy.site.tunnel.tunnel import Tunnel
@@ -24,12 +24,12 @@ _RETRY_SECONDS = 1
 
 
 class Paths:
-    """Where pods are routed, there is no tunnel until a relay is first needed.
+    """Where pods are routed, there is a tunnel only from the need of a relay until it is unused again."""
 
-    It then stays for as long as the group could need one, because flows that began on it keep to it.
-    """
-
-    def __init__(self, context: Context, host: HostMonitor, progress: Progress) -> None:
+    def __init__(
+        self, context: Context, host: HostMonitor, progress: Progress, changed: Callable[[], None]
+    ) -> None:
+        """`changed` asks for a call of `update`."""
         self.tunnel = Tunnel(context.problems)
         self.ids: dict[str, int] = {}
         self.hops: dict[str, int] = {}  # Those that new flows take.
@@ -40,9 +40,17 @@ class Paths:
         self.unrouted = context.config.proxy.pod_network == "unrouted"
         self.marks = Marks(context.config.proxy.mark_mask)
         self._context, self._host, self._progress = context, host, progress
+        self._usage = usage.Usage(usage.frames_received, self._has_flows, usage.Timings())
+        self._changed, self._built = changed, Wakeup()
 
     async def run(self) -> None:
-        await run_together({"tunnel": self.tunnel.run(), "tunnel-addresses": self._retire_addresses()})
+        await run_together(
+            {
+                "tunnel": self.tunnel.run(),
+                "tunnel-addresses": self._retire_addresses(),
+                "tunnel-usage": self._remove_when_unused(),
+            }
+        )
 
     def adopt(self, ids: Mapping[str, int]) -> None:
         """Go on from where another agent is. Without its tunnel, no flow carries its ids."""
@@ -53,6 +61,8 @@ class Paths:
         everyone = roster.everyone
         self.needed = (self.needed or bool(relays)) and len(roster.peers) >= 2
         own = roster.own if self.enabled and everyone and (self.unrouted or self.needed) else None
+        if own and not self.unrouted:
+            self._built()
         self.ids = assign_hops(everyone, self.ids, self.marks.max_hop) if own else {}
         self.marks_in_use = frozenset(map(self.marks.of_hop, self.ids.values()))
         left_out = len(everyone) - len(self.ids) if own else 0
@@ -62,10 +72,12 @@ class Paths:
         self.tunnel.want(self._layout(own, roster, relays) if own else None)
         self.rules = self._rules(own, everyone.values()) if own else None
 
-    def demand(self) -> bool:
-        """Another member needs this node's tunnel. Return whether that takes an `update`."""
-        was_needed, self.needed = self.needed, True
-        return not was_needed
+    def demand(self) -> None:
+        """Another member needs this node's tunnel."""
+        self._usage.asked_for = True
+        if not self.needed:
+            self.needed = True
+            self._changed()
 
     def to_member(self, node: str) -> Route | None:
         built = self.tunnel.applied
@@ -82,6 +94,20 @@ class Paths:
         # Where pods are unrouted, a packet without its hop would reach a local pod of the same address.
         remote = node not in ("", self._context.config.node_name)
         return None if hop or (remote and self.unrouted) else Route(address)
+
+    async def _remove_when_unused(self) -> None:
+        while True:
+            await self._built.wait()
+            await self._usage.until_unused()
+            if not self.hops:
+                self.needed = False
+            self._changed()
+
+    async def _has_flows(self) -> bool:
+        built = self.tunnel.applied
+        members = (built.own, *built.peers.values()) if built else ()
+        addresses = [each.identity.tunnel_address(family) for each in members for family in FAMILIES]
+        return await in_thread(usage.tracks_flows, addresses)
 
     async def _retire_addresses(self) -> None:
         """Where a predecessor left a tunnel, once our rules have replaced its own."""

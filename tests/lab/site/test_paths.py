@@ -14,6 +14,7 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.site.tunnel import usage
 from edgeproxy.site.tunnel.layout import RELAY_LINK
 from tests.lab.site.group import (
     Group,
@@ -257,7 +258,12 @@ def test_routed_traffic_takes_the_preferred_relay_then_the_next_and_goes_back(la
             assert who_answers(pod_a, to_b.ip4, 80, timeout=5) == {"pod-b"}
         wait_equal(lambda: ask(pod_a, to_b.ip4, 80), ("pod-b", pod_a.ip4))
         wait_equal(lambda: peer_of(b, a).path, "direct")
-        assert connection.ask(20).server == "pod-a"
+        server, client = connection.ask(20)
+        assert server == "pod-a"
+        for node, keeps_tunnel in ((a, True), (b, True), (c, False)):  # Only the ends know of the flow.
+            with node.entered():
+                assert usage.tracks_flows([client]) == keeps_tunnel
+                assert usage.frames_received()
 
     done = c.run("edgeproxy", "cleanup", "--state-dir", c.state_dir)
     assert HOP_LINK in done

@@ -5,6 +5,7 @@ from edgeproxy.cluster.records import Node
 from edgeproxy.site.members import roster_of
 from edgeproxy.site.peers import messages
 from edgeproxy.site.peers.group import Group
+from edgeproxy.site.peers.messages import MAX_TTL, SEARCH_PORT, Sender
 from edgeproxy.site.probes import TICK_SECONDS, Outcome
 
 
@@ -75,7 +76,12 @@ class Simulation:
             if receiver.name not in self.peers or not self._linked(sender.name, receiver.name):
                 return
             by_number = {each.identity.number: each for each in message.route}
-            assert messages.decode(message.encode(), sender.address, receiver, by_number) == message
+            assert (
+                messages.decode(
+                    message.encode(), Sender(sender.address, SEARCH_PORT, MAX_TTL), receiver, by_number
+                )
+                == message
+            )
             answer = self.peers[receiver.name].receive(message)
         if answer:
             self._deliver(answer)
