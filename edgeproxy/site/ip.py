@@ -1,5 +1,6 @@
 """IP addresses as packets and the kernel have them. No I/O."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 
 from edgeproxy.cluster.records import Family
@@ -11,6 +12,7 @@ def socket_family(family: Family) -> int:
     return _AF_INET6 if family == 6 else _AF_INET
 
 
+@lru_cache(maxsize=1024)  # The same few addresses recur in every probe, and parsing one is slow.
 def packed(address: str) -> bytes:
     return ip_address(address).packed
 

@@ -2,29 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from edgeproxy.dataplane.model import MAX_HOP_ID
+from edgeproxy.site.probes import DeadPort, KnownPeer
 
 FILE_NAME = "site.json"
 _MAX_BYTES = 8 << 20
-
-
-class KnownPeer(Struct, frozen=True, gc=False):
-    address: str
-    answered: bool
-    dead: bool
-    relay: str
-
-
-class DeadPort(NamedTuple):
-    node: str
-    address: str
-    port: int
-    gone: bool
 
 
 class Memory(Struct, frozen=True):

@@ -108,6 +108,24 @@ class PodQuestion(NamedTuple):
     answering: bool  # A pod answered the last question.
 
 
+class KnownPeer(Struct, frozen=True, gc=False):
+    """A verdict on a member, as it is stored for the next agent."""
+
+    address: str
+    answered: bool
+    dead: bool
+    relay: str
+
+
+class DeadPort(NamedTuple):
+    """The same for a port."""
+
+    node: str
+    address: str
+    port: int
+    gone: bool
+
+
 class Schedule:
     """Whose turn it is. With more probes than a round holds, each is simply sent less often."""
 

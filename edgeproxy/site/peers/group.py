@@ -19,10 +19,18 @@ from itertools import islice
 from msgspec import Struct
 
 from edgeproxy.site.members import Member, Roster
-from edgeproxy.site.memory import KnownPeer
 from edgeproxy.site.peers.messages import Kind, Message
 from edgeproxy.site.peers.peer import Peer, PodAnswers
-from edgeproxy.site.probes import ENDPOINTS, NODES, Condition, Outcomes, PodQuestion, Probe, Schedule
+from edgeproxy.site.probes import (
+    ENDPOINTS,
+    NODES,
+    Condition,
+    KnownPeer,
+    Outcomes,
+    PodQuestion,
+    Probe,
+    Schedule,
+)
 
 WITNESSES = 4  # Members asked about one peer at a time.
 MAX_SEARCHES = 8  # Peers asked about in one tick.

@@ -8,10 +8,10 @@ from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.sockets import Sockets
 from edgeproxy.scope.findings import MemberState, Origin
 from edgeproxy.site.members import Roster
-from edgeproxy.site.memory import KnownPeer
 from edgeproxy.site.peers.group import Group
 from edgeproxy.site.peers.messages import Message
 from edgeproxy.site.peers.search import Search
+from edgeproxy.site.probes import KnownPeer
 
 
 class Reachability(Struct, frozen=True):

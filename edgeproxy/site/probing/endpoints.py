@@ -9,8 +9,7 @@ from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.findings import EndpointId, Origin, ProbeResults, Publisher, values_of
 from edgeproxy.scope.view import ViewReader
-from edgeproxy.site.memory import DeadPort
-from edgeproxy.site.probes import ENDPOINTS, Probe, Schedule
+from edgeproxy.site.probes import ENDPOINTS, DeadPort, Probe, Schedule
 
 MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 143 s.
 MAX_IN_GRACE = 4096  # Endpoints.
