@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import uvloop
@@ -15,18 +14,16 @@ from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.dns.server import DnsServer
 from edgeproxy.host import capabilities
 from edgeproxy.host.monitor import HostMonitor
-from edgeproxy.runtime import probe_files, tuning
+from edgeproxy.runtime import handover, probation, probe_files, tuning
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
-from edgeproxy.runtime.handover import Candidate, Handover
 from edgeproxy.runtime.refresh import keep_fresh
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.site.service import Site
 from edgeproxy.sources.feed import Feed
 
 _RULES_FIRST_SECONDS = 5  # How long the source waits for the cache's state to reach the kernel.
-_PROBATION_SECONDS = 15  # How long a successor has to become ready, before it gives the lead back.
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +43,17 @@ class Agent:
             lambda: self.feed.status().reconnected_at,
         )
         self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.site)
-        self.handover = Handover(context, Candidate(self._lead, self._prepared, self._online))
+        candidate = handover.Candidate(
+            self._write, self._listen, self.site.close, self._prepared, self._online
+        )
+        self.handover = handover.Handover(context, candidate, handover.Timings())
 
     def ready(self) -> bool:
+        return not self._waiting_for()
+
+    def _waiting_for(self) -> list[str]:
         serves_dns = self.dns is None or (self.dns.listening and self.dataplane.dns.settled)
-        return self.dataplane.programmed and serves_dns
+        return ["rules"] * (not self.dataplane.programmed) + ["DNS"] * (not serves_dns)
 
     async def run(self) -> None:
         await self.dataplane.open()
@@ -63,28 +66,25 @@ class Agent:
             "view": keep_fresh(self.context.view),
             "host": self.host.run(),
             "handover": self.handover.run(),
-            "start-up": self._see_start_up_through(),
+            "start-up": self._start_up(probation.Timings()),
         }
         if folder := self.context.config.probe_dir:
-            jobs["probe-files"] = probe_files.keep(folder, self.ready, lambda: self.dataplane.healthy)
+            jobs["probe-files"] = probe_files.keep(folder, self.ready, self._live, self.context.problems)
         try:
             await run_together(jobs)
         finally:
+            self.context.sockets.close()  # Replies that are still owed go through duplicates.
             if self.dns:
                 await self.dns.close()
-            await self.site.close()
-            self.context.sockets.close()
 
-    async def _lead(self) -> None:
-        jobs = {
-            "dataplane": self.dataplane.run(),
-            "cache": self._keep_cache(),
-            "site": self.site.run(),
-            "admin": self.admin.run(),
-        }
-        if self.dns:
-            jobs["dns"] = self.dns.run()
-        await run_together(jobs)
+    async def _write(self) -> None:
+        # The site stops last, so that its gateway addresses stay however long the others take.
+        await run_together(
+            {"dataplane": self.dataplane.run(), "cache": self._keep_cache()}, {"site": self.site.run()}
+        )
+
+    async def _listen(self) -> None:
+        await run_together({"admin": self.admin.run()} | ({"dns": self.dns.run()} if self.dns else {}))
 
     async def _keep_cache(self) -> None:
         await self.dataplane.progress.tried.wait()  # The first rules matter more, and need the interpreter.
@@ -97,32 +97,38 @@ class Agent:
         status = self.feed.status()
         return status.connected and not status.from_cache
 
+    def _live(self) -> bool:
+        """On probation the agent judges itself, and knows a slow processor from a fault."""
+        return self.dataplane.healthy or self.handover.can_give_back
+
     async def _follow_source(self) -> None:
         if self.feed.load_cache():
             # The site needs its rules back more than it needs news.
-            await _until(lambda: self.ready() or not self.handover.leading, _RULES_FIRST_SECONDS)
+            deadline = time.monotonic() + _RULES_FIRST_SECONDS
+            while time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+                if self.ready() or not self.handover.writing:
+                    break
         await self.feed.run()
 
-    async def _see_start_up_through(self) -> None:
-        while not await _until(self.ready, 1):
-            since = self.handover.succeeded_at
-            if since and self.handover.leading and time.monotonic() - since > _PROBATION_SECONDS:
-                causes = "; ".join(f"{each.subject}: {each.message}" for each in self.context.problems)
-                raise FatalError(f"took over but cannot serve, so the old agent leads again. {causes}")
+    async def _start_up(self, timings: probation.Timings) -> None:
+        trial = None
+        while waiting_for := self._waiting_for():
+            if self.handover.on_probation:
+                clocks = asyncio.get_running_loop().time(), time.process_time()
+                trial = trial or probation.Probation(timings, *clocks)
+                writing = self.dataplane.stuck_seconds() > 0
+                cause = trial.look(*clocks, waiting_for, self.context.problems, writing)
+                if cause and self.handover.can_give_back:  # With nobody to lead instead, it keeps trying.
+                    raise FatalError(f"took over but cannot serve, so the old agent leads again: {cause}")
+            await asyncio.sleep(timings.look)
+        self.handover.on_probation = False
         self.context.sockets.release_unclaimed()
         tuning.settle_memory()
         log.info(
             "ready: %d Services, group %r", len(self.context.view.services), self.context.view.here.group
         )
         await asyncio.Future()
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while True:
-        await asyncio.sleep(0.02)
-        if (met := condition()) or time.monotonic() > deadline:
-            return met
 
 
 async def _run_until_signal(config: Config) -> None:

@@ -1,31 +1,48 @@
 """Named tasks whose death is noticed."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
-_worker = threading.local()  # In a worker thread, `cancelled` is the event of its current call.
+_worker = threading.local()  # In a worker thread, `cancelled` and `may_write` are those of its current call.
+
+# The handover sets it for the tasks that write. An agent that wakes from a hang may reach a write sooner than
+# its cancellation does, so worker threads ask before each step.
+may_write: ContextVar[Callable[[], bool]] = ContextVar("may_write", default=lambda: True)
+
+
+class SupersededError(Exception):
+    """Another agent writes to the kernel now."""
 
 
 class TaskEndedError(RuntimeError):
     """A task that should run for ever has returned."""
 
 
-async def run_together(jobs: Mapping[str, Coroutine[Any, Any, None]]) -> None:
-    """Run endless jobs under their names. When one fails or returns, cancel the rest and raise."""
-    tasks = [asyncio.create_task(job, name=name) for name, job in jobs.items()]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+async def run_together(*stages: Mapping[str, Coroutine[Any, Any, None]]) -> None:
+    """Run endless jobs under their names. When one fails or returns, cancel the rest and raise.
+
+    All start at once. The jobs of a later stage run on until those of the earlier ones have stopped.
+    """
+    staged = [[asyncio.create_task(job, name=name) for name, job in jobs.items()] for jobs in stages]
+    async with AsyncExitStack() as stops:
+        for tasks in reversed(staged):
+            stops.push_async_callback(_stop, tasks)
+        done, _ = await asyncio.wait(set(itertools.chain(*staged)), return_when=asyncio.FIRST_COMPLETED)
         ended = done.pop()
         ended.result()
         raise TaskEndedError(f"task {ended.get_name()!r} ended")
-    finally:
-        for task in tasks:
-            task.cancel()
-        await _outlast(tasks)
+
+
+async def _stop(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await _outlast(tasks)
 
 
 class Wakeup:
@@ -52,11 +69,13 @@ async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
 
     Long work keeps that wait short by calling `check_cancelled` between its steps.
     """
-    cancelled = threading.Event()
+    cancelled, allowed = threading.Event(), may_write.get()
 
     def call() -> _T:
-        _worker.cancelled = cancelled
+        _worker.cancelled, _worker.may_write = cancelled, allowed
         try:
+            if not allowed():
+                raise SupersededError
             return work(*arguments)
         finally:
             del _worker.cancelled
@@ -72,8 +91,11 @@ async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
 
 def check_cancelled() -> None:
     """End the work of `in_thread` here if its caller has been cancelled. Elsewhere it does nothing."""
-    if hasattr(_worker, "cancelled") and _worker.cancelled.is_set():
-        raise asyncio.CancelledError
+    if hasattr(_worker, "cancelled"):
+        if _worker.cancelled.is_set():
+            raise asyncio.CancelledError
+        if not _worker.may_write():
+            raise SupersededError
 
 
 async def _outlast(futures: Sequence[asyncio.Future[Any]]) -> None:

@@ -1,13 +1,15 @@
 """A new agent starts beside the old one."""
 
-import signal
 import socket
 
 import pytest
 
+from edgeproxy.lab import objects
 from edgeproxy.lab.lookups import lookup
+from edgeproxy.lab.starving import starved
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab import faults, release
 from tests.lab.restarts.steady import Steady
 from tests.lab.services.scenarios import ETP
 from tests.lab.services.world import PATIENT
@@ -60,19 +62,115 @@ def test_the_old_agent_leads_again_when_the_new_one_dies(world):
     assert old.output().count("handed over") == 2
 
 
-def test_the_old_agent_stands_in_while_the_new_one_hangs(world):
+def no_rules_were_fought_over(*agents):
+    return not any("someone else changed" in agent.output() for agent in agents)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "hang"),
+    [
+        ("ours ours", faults.frozen),
+        pytest.param("ours", faults.blocked, marks=faults.soak_only),
+        pytest.param("release", faults.frozen, marks=faults.soak_only),
+        pytest.param("release ours", faults.frozen, marks=faults.soak_only),
+    ],
+)
+def test_one_earlier_agent_stands_in_while_the_new_one_hangs(world, earlier, hang):
     service = world.service("remote1")
-    old, new = world.start("nftables"), world.start("nftables")
-    new.popen.send_signal(signal.SIGSTOP)
-    service.back("remote2")
-    service.reaches(world.pod, "remote2")
-    assert lookup(world.pod, service.name) == service.ip
-    new.popen.send_signal(signal.SIGCONT)
-    wait_for(lambda: "standing by again" in old.output(), "the old agent to step back")
-    assert old.stop() == 0
+    environments = {"ours": {}, "release": release.environment(world.lab)}
+    olds = [world.start("nftables", env=environments[each]) for each in earlier.split()]
+    new = world.start("nftables", env=faults.hooked(world.lab))
+    with hang(new):
+        service.back("remote2")
+        service.reaches(world.pod, "remote2")
+        assert lookup(world.pod, service.name) == service.ip
+    wait_for(lambda: new.output().count("programmed") == 2, "the new agent to write again")
+    (stand_in,) = [old for old in olds if "does not answer" in old.output()]
+    assert "standing by again" in stand_in.output()
+    assert no_rules_were_fought_over(*olds)
+    assert [old.stop() for old in olds] == [0] * len(olds)
     service.back("local1")
     service.reaches(world.pod, "local1")
-    wait_equal(lambda: lookup(world.pod, service.name), service.ip)
+    assert lookup(world.pod, service.name) == service.ip
+
+
+@faults.soak_only
+def test_the_release_takes_over_from_this_agent_which_stands_in_for_it(world):
+    service = world.service("remote1")
+    ours = world.start("nftables")
+    released = world.start("nftables", env=release.environment(world.lab))
+    assert lookup(world.pod, service.name) == service.ip
+    with faults.frozen(released):
+        service.back("remote2")
+        service.reaches(world.pod, "remote2")
+    wait_for(lambda: "standing by again" in ours.output(), "this agent to step back")
+    service.back("local1")
+    service.reaches(world.pod, "local1")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "services"),
+    [("ours", 0), *(pytest.param(each, 1500, marks=faults.soak_only) for each in ("ours", "release"))],
+)
+def test_an_upgrade_with_a_twentieth_of_a_core_finishes(world, earlier, services):
+    service = world.service("remote1")
+    world.source.apply(*many_services(services))
+    old = world.start("nftables", env=release.environment(world.lab) if earlier == "release" else {})
+    new = world.node.start_agent(*world.source.agent_flags, "--backend", "nftables")
+    wait_for(lambda: "on node" in new.output(), "its imports, which would only take long if starved")
+    with starved(new), traffic_to(world, service) as traffic:
+        wait_for(lambda: "ready:" in new.output() or not new.running, "the upgrade", 200, every=0.2)
+        assert new.running
+    assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
+    assert "does not answer" not in old.output()
+    assert no_rules_were_fought_over(old, new)
+
+
+def many_services(count):
+    for number in range(count):
+        name, tail = f"many{number}", f"{number // 250}.{number % 250 + 1}"
+        yield objects.service(name, f"10.97.{tail}")
+        yield objects.endpoint_slice(name, [{"addresses": [f"10.{n}.{tail}"]} for n in range(100, 110)], 4)
+
+
+@pytest.mark.parametrize("step", ["handover", "exit"])
+def test_queries_are_answered_while_another_part_is_slow_to_stop(world, step):
+    service = world.service("remote1")
+    old = world.start("nftables", env=faults.hooked(world.lab, stop_seconds=3600))
+    wait_for(lambda: any(world.node.state_dir.glob("cache*")), "the slow part to have started")
+    if step == "exit":
+        old.popen.terminate()
+    else:
+        new = world.node.start_agent(*world.source.agent_flags)
+
+    def has_stopped_writing():
+        return "rules" in world.node.run("curl", "-sm5", "http://127.0.0.1:10256/readyz")
+
+    wait_for(has_stopped_writing, "the data plane to stop")
+    with traffic_to(world, service) as traffic:
+        traffic.go_on()
+    assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
+    assert old.running
+    assert step == "exit" or "took over" not in new.output()
+
+
+@pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=faults.soak_only)])
+def test_a_bad_disk_stops_neither_a_start_nor_an_upgrade(world, fault):
+    service, probes = world.service("remote1"), world.lab.folder / "probes"
+    with faults.small_disk(world.node.state_dir) as spoil, faults.small_disk(probes) as spoil_probes:
+        spoil(fault)
+        spoil_probes("full")
+        old = world.start("nftables")
+        with traffic_to(world, service) as traffic:
+            new = world.start("nftables", "--probe-dir", probes)
+            assert old.stop() == 0
+            traffic.go_on()
+        assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
+        assert "took over" in new.output()
+        assert f"--probe-dir {probes}: No space left on device" in new.output()
+        for filler in probes.iterdir():
+            filler.unlink()
+        wait_for((probes / "ready").exists, "the probe file, once there is room")
 
 
 def test_a_broken_successor_never_becomes_ready(world):
@@ -104,6 +202,6 @@ def test_a_successor_that_cannot_serve_gives_the_lead_back(world):
         flags = ("--dns-address", "192.0.2.53", "--probe-dir", probes)
         broken = world.node.start_agent(*world.source.agent_flags, *flags)
         assert broken.popen.wait(60) == 1
-    assert "192.0.2.53" in broken.output().splitlines()[-1]
+    assert "the old agent leads again: 192.0.2.53: Address already in use" in broken.output().splitlines()[-1]
     assert not (probes / "ready").exists()
     wait_equal(lambda: lookup(world.pod, service.name, timeout=0.3), service.ip)
