@@ -1,22 +1,18 @@
-"""A DNS client that shares no code with the server, and needs no library."""
+"""A DNS client that shares no code with the server."""
 
 import socket
-import struct
+
+from dnslib import RCODE, DNSRecord
 
 from edgeproxy.lab.netns import Netns
 from edgeproxy.lab.pace import scaled_for_reply
 
 DNS_ADDRESS = "169.254.96.16"
 
-_RCODES = {0: "NOERROR", 2: "SERVFAIL", 3: "NXDOMAIN", 5: "REFUSED"}
-_A_RECORD_BYTES = 14  # After its name.
-
 
 def lookup(pod: Netns, service: str, tcp: bool = False, timeout: float = 5) -> str:
     """The sorted addresses of a Service in `default`, or why there are none. It sends the query once."""
-    labels = f"{service}.default.svc.cluster.local.".encode().split(b".")
-    name = b"".join(bytes([len(label)]) + label for label in labels)
-    query = struct.pack("!6H", 1, 0x0100, 1, 0, 0, 0) + name + struct.pack("!HH", 1, 1)
+    query = DNSRecord.question(f"{service}.default.svc.cluster.local").pack()
     try:
         with pod.socket(socket.AF_INET, socket.SOCK_STREAM if tcp else socket.SOCK_DGRAM) as server:
             server.settimeout(scaled_for_reply(timeout))
@@ -27,7 +23,5 @@ def lookup(pod: Netns, service: str, tcp: bool = False, timeout: float = 5) -> s
         return type(error).__name__
     if not reply:
         return "closed"
-    size = _A_RECORD_BYTES + (len(name) if reply.startswith(name, len(query)) else 2)  # Or a pointer.
-    ends = (len(query) + size * (index + 1) for index in range(int.from_bytes(reply[6:8])))
-    addresses = sorted(socket.inet_ntoa(reply[end - 4 : end]) for end in ends)
-    return " ".join(addresses) or _RCODES.get(reply[3] & 15, "error")
+    answer = DNSRecord.parse(reply)
+    return " ".join(sorted(str(record.rdata) for record in answer.rr)) or RCODE[answer.header.rcode]
