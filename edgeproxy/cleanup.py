@@ -16,7 +16,15 @@ from edgeproxy.runtime.state_lock import StateLock
 from edgeproxy.site import cleanup as site
 
 # The folder may be shared with something else, so only the agent's own files go.
-_OWN_FILES = ("cache*", "admin.sock*", "handover.sock", GAVE_WAY_FILE, UNSWEPT_FILE)
+_OWN_FILES = (
+    "cache*",
+    "admin.sock*",
+    "handover.sock",
+    "dns-answers*",
+    "dns-site-names*",
+    GAVE_WAY_FILE,
+    UNSWEPT_FILE,
+)
 
 
 def remove_all(state_dir: Path) -> Iterator[str]:

@@ -41,6 +41,12 @@ dns:
   # A pod gets a copy of the node's resolv.conf when it starts. To follow changes, name the node's own
   # file here, such as /run/systemd/resolve/resolv.conf. Its whole folder is mounted, read-only.
   resolvConf: ""
+  # The site's own names, as docs/dns-names.md shows: the text of a zone file, and that of a hosts file.
+  records: ""
+  hosts: ""
+  groups: {} # The same for one group's nodes, as in  east: {hosts: 192.0.2.9 printer.shop}
+  hostsFrom: {configMap: "", key: hosts} # A hosts file in a ConfigMap of this namespace that others keep.
+  logQueries: false
 
 healthAddress: 0.0.0.0:10256
 metricsAddress: 127.0.0.1:10249

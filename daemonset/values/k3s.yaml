@@ -3,3 +3,7 @@
 apiServers: [https://127.0.0.1:6444]
 proxy:
   clusterCIDRs: [10.42.0.0/16]
+dns:
+  # The nodes' names, which k3s keeps in kube-system for its CoreDNS. With --disable=coredns there are none:
+  # set configMap to "".
+  hostsFrom: {configMap: coredns, key: NodeHosts}

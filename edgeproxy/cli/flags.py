@@ -136,6 +136,14 @@ dns = together(
     ),
     flag("--resolv-conf", "The file that names the upstreams.", type=_PATH, default=DnsConfig().resolv_conf),
     flag("--stub-domain", "Upstreams for one suffix. Repeatable.", type=values.STUB_DOMAIN, multiple=True),
+    flag(
+        "--dns-records",
+        "The site's own names, in zone-file syntax. {group} stands for the node's group. Repeatable.",
+        type=_PATH,
+        multiple=True,
+    ),
+    flag("--dns-hosts", "The same, in the syntax of /etc/hosts. Repeatable.", type=_PATH, multiple=True),
+    flag("--dns-log-queries", "Log every DNS query. It is slow: use it for troubleshooting.", is_flag=True),
     flag("--no-kube-dns-takeover", "Leave the ClusterIP of kube-system/kube-dns to its pods.", is_flag=True),
     flag("--dns-conntrack", "Track DNS queries, for network policies that need it.", is_flag=True),
 )
@@ -196,6 +204,9 @@ def to_config(given: Mapping[str, Any]) -> Config:
         dns=DnsConfig(
             enabled=not given.get("no_dns"),
             upstreams=given.get("upstream", ()),
+            records=given.get("dns_records", ()),
+            hosts=given.get("dns_hosts", ()),
+            log_queries=bool(given.get("dns_log_queries")),
             stub_domains=dict(given.get("stub_domain", ())),
             kube_dns_takeover=not given.get("no_kube_dns_takeover") and given.get("manage") != "scoped",
             **present(addresses=given.get("dns_address"), conntrack=given.get("dns_conntrack")),

@@ -1,6 +1,7 @@
 """Upstreams' answers, kept past their TTL for the days when the uplink is down (RFC 8767)."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -32,6 +33,17 @@ class _Entry(Struct, frozen=True, gc=False):
     ttl: int
     size: int
     client: Client = b""  # Whose query fetched it.
+
+
+class SavedEntry(Struct, frozen=True, gc=False, array_like=True):
+    """An entry as it is stored on disk. It has an age and no date, since a node may boot with any clock."""
+
+    question: Question
+    answer: Answer
+    age: int
+    is_denial: bool
+    size: int
+    client: Client
 
 
 class _Lru:
@@ -76,6 +88,7 @@ class Cache:
         self._answers, self._denials = _Lru(MAX_ANSWER_BYTES), _Lru(MAX_DENIAL_BYTES)
         self._failures = _Lru(MAX_FAILURES)
         self._expired_at = float("-inf")
+        self.on_change: Callable[[], None] = lambda: None  # Not for an answer that is merely confirmed.
 
     def get(self, question: Question, now: float) -> Resolved | None:
         entry = self._answers.get(question) or self._denials.get(question)
@@ -87,6 +100,9 @@ class Cache:
 
     def put(self, question: Question, answer: Answer, now: float, client: Client = b"") -> Resolved:
         """A NOERROR or NXDOMAIN. It replaces whatever was known, of either kind."""
+        old = self._answers.get(question) or self._denials.get(question)
+        if old is None or _content(old.answer) != _content(answer):
+            self.on_change()
         for lru in (self._answers, self._denials, self._failures):
             lru.remove(question)
         ttl = min((each.ttl for each in answer.records + answer.authority + answer.additional), default=0)
@@ -114,6 +130,26 @@ class Cache:
     def expire(self, now: float) -> None:
         """For when the upstreams change: the new ones may know better, so all that is held is stale."""
         self._expired_at = now
+
+    def saved(self, now: float) -> list[SavedEntry]:
+        return [
+            SavedEntry(
+                question, each.answer, int(now - each.stored_at), lru is self._denials, each.size, each.client
+            )
+            for lru in (self._answers, self._denials)
+            for question, each in lru.entries.items()
+        ]
+
+    def restore(self, entries: Iterable[SavedEntry], now: float) -> None:
+        """They come back stale, because nobody knows how long the agent was away."""
+        for each in entries:
+            if each.question not in self._answers.entries and each.question not in self._denials.entries:
+                lru = self._denials if each.is_denial else self._answers
+                lru.put(each.question, _Entry(each.answer, now - each.age, 0, each.size, each.client))
+
+
+def _content(answer: Answer) -> object:
+    return answer.rcode, {(record.type, record.data) for record in answer.records}
 
 
 def _size_of(question: Question, answer: Answer) -> int:

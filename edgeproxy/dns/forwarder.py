@@ -45,7 +45,7 @@ class Forwarder:
     def __init__(self, config: DnsConfig, problems: Problems, stats: DnsStats, timings: Timings) -> None:
         self.on_new_upstreams: Callable[[], None] = lambda: None
         self._config, self._problems, self._stats, self._timings = config, problems, stats, timings
-        self._cache = Cache()
+        self.cache = Cache()
         self._wakeup = Wakeup()
         self._lookups: dict[Question, _Lookup] = {}
         self._waiting: FairShare[tuple[_Lookup, asyncio.Future[Resolved]]] = FairShare()
@@ -63,7 +63,7 @@ class Forwarder:
     def resolve(self, question: Question, client: Client) -> Resolved | asyncio.Future[Resolved]:
         """A future always gets a result."""
         now = time.monotonic()
-        held = self._cache.get(question, now)
+        held = self.cache.get(question, now)
         if held and not held.stale:
             return held
         fallback = held or FAILED
@@ -76,7 +76,7 @@ class Forwarder:
             if not group.members:  # Said only now: a node that never asks for outside names needs none.
                 self._problems.report("NoUpstream", str(self._config.resolv_conf), self._no_upstream)
             usable = group.usable
-            if not usable or self._cache.has_failed(question, now - self._timings.remember_failure):
+            if not usable or self.cache.has_failed(question, now - self._timings.remember_failure):
                 return fallback
             if len(group.in_flight) == MAX_IN_FLIGHT and not self._evict_lookup(group, client, now):
                 return fallback
@@ -111,7 +111,7 @@ class Forwarder:
             log.info("DNS upstreams: %s", ", ".join(host for host, _ in servers))
             self._default.replace(servers)
             self.set_own_addresses(self._own_addresses)
-            self._cache.expire(time.monotonic())
+            self.cache.expire(time.monotonic())
             self.on_new_upstreams()
             self._problems.clear("NoUpstream", str(self._config.resolv_conf))
 
@@ -148,10 +148,10 @@ class Forwarder:
         self._stats.forwarded += 1
         try:
             if answer := await group.ask(question):
-                outcome = self._cache.put(question, answer, time.monotonic(), client)
+                outcome = self.cache.put(question, answer, time.monotonic(), client)
             else:
                 self._stats.upstream_failures += 1
-                self._cache.note_failure(question, time.monotonic())
+                self.cache.note_failure(question, time.monotonic())
         finally:
             if timer:
                 timer.cancel()

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -20,6 +21,7 @@ from edgeproxy.dns.packed import PackedReplies
 from edgeproxy.dns.reverse import addresses_of
 from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.services import TTL
+from edgeproxy.dns.site_names import SiteNames
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.zone import ABSENCES, APEX, GROUPS, Referral, Topic, Zone
 from edgeproxy.scope.choice import ScopedService
@@ -33,11 +35,17 @@ _MAX_TEMPLATES = 1024
 
 
 class Responder:
+    keeps_replies = True  # In `packed`.
+
     def __init__(
         self, view: ViewReader, zone: Zone, forwarder: Forwarder, scheduler: Scheduler, stats: DnsStats
     ) -> None:
         self.packed = PackedReplies()
         self.scheduler = scheduler
+        # Called when any answer may have changed: there are new upstreams, or new names of the site's.
+        self.on_flush: list[Callable[[], None]] = [self.packed.clear]
+        # Called when a UDP query is answered from the cache, and the answer is fresh.
+        self.on_cached: Callable[[Question, Resolved], None] = lambda *_: None
         self.waiting = 0  # Queries whose reply is a future.
         self._view, self._zone, self._forwarder, self._stats = view, zone, forwarder, stats
         self._denial_templates: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
@@ -45,7 +53,7 @@ class Responder:
         zone.set_serial(int(time.time()))
         for scoped in view.services.values():
             self._service_changed(None, scoped)
-        forwarder.on_new_upstreams = self.packed.clear
+        forwarder.on_new_upstreams = self._flush
         view.observers.append(self._service_changed)
         view.store.observers.append(self._object_changed)
 
@@ -70,7 +78,7 @@ class Responder:
         zone = self._zone
         topics: list[Topic] = []
         found = zone.lookup(query.name, query.type, topics)
-        keep = not tcp and self._view.complete
+        keep = not tcp and self._view.complete and self.keeps_replies
         if found is zone.nxdomain or found is zone.nodata:
             reply = self._denial(query, found)
             if keep:
@@ -81,6 +89,8 @@ class Responder:
         question = Question(found.name, query.type, query.dnssec_ok, bool(query.flags & m.CD))
         outcome = self._forwarder.resolve(question, client)
         if isinstance(outcome, Resolved):
+            if keep and not (found.aliases or outcome.stale) and outcome.ttl > 1:
+                self.on_cached(question, outcome)
             return self._complete(query, found, limit, outcome, body, topics if keep else None)
         later: asyncio.Future[bytes] = outcome.get_loop().create_future()
         job = partial(self._upstream_answered, query, found, limit, later, outcome)
@@ -100,6 +110,14 @@ class Responder:
     def set_own_addresses(self, addresses: tuple[str, ...]) -> None:
         self._zone.own_addresses = addresses
         self.packed.forget(APEX)
+
+    def set_site_names(self, site: SiteNames) -> None:
+        self._zone.set_site_names(site)
+        self._flush()
+
+    def _flush(self) -> None:
+        for callback in self.on_flush:
+            callback()
 
     def _denial(self, query: Query, denial: Answer) -> bytes:
         """NXDOMAIN or NODATA, made by putting the question into a template.

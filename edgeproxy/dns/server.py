@@ -3,14 +3,18 @@
 import asyncio
 import os
 import socket
+import struct
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from edgeproxy.cluster.records import Record, Service
 from edgeproxy.dns.fair_share import FairShare
 from edgeproxy.dns.forwarder import Forwarder
+from edgeproxy.dns.name_files import NameFiles
 from edgeproxy.dns.ports import Ports
+from edgeproxy.dns.query_log import LoggingResponder
 from edgeproxy.dns.responder import Responder
+from edgeproxy.dns.saved_answers import SavedAnswers
 from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.services import alias_target
 from edgeproxy.dns.stats import DnsStats
@@ -21,7 +25,7 @@ from edgeproxy.dns.zone import Zone
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
-from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS, SPARE_DNS_PORT, dns_addresses
+from edgeproxy.scope.dns_addresses import DNS_PORT, KNOWS_KERNEL_DNS, KUBE_DNS, SPARE_DNS_PORT, dns_addresses
 
 _BACKLOG = 1024
 _LAST_REPLY_TURNS = 5  # Of the loop, in which the last failures are written to their clients.
@@ -37,8 +41,11 @@ class DnsServer:
         self.on_listeners: Callable[[Mapping[tuple[str, str], int]], None] = lambda _: None
         self._context, self._config, self._timings = context, context.config.dns, timings
         self._forwarder = Forwarder(self._config, context.problems, self.stats, timings)
-        zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
-        self._responder = Responder(context.view, zone, self._forwarder, Scheduler(timings), self.stats)
+        self.zone = Zone(context.view, self._config.cluster_domain, self._config.stub_domains)
+        kind = LoggingResponder if self._config.log_queries else Responder
+        self.responder = kind(context.view, self.zone, self._forwarder, Scheduler(timings), self.stats)
+        self._name_files = NameFiles(context, timings, self.responder.set_site_names)
+        self._saved = SavedAnswers(self._forwarder.cache, context.config.state_dir, context.problems, timings)
         self._listeners: dict[str, ExitStack] = {}
         self._bound: dict[tuple[str, str], int] = {}
         self._connections: FairShare[TcpConnection] = FairShare()
@@ -51,8 +58,16 @@ class DnsServer:
     async def run(self) -> None:
         """Cancelling it stops the listeners. Queries in flight and open connections are still answered."""
         self._forwarder.read_resolv_conf()
+        self._saved.load()
+        await self._name_files.load()
+        jobs = {
+            "dns listeners": self._listen(),
+            "dns upstreams": self._forwarder.run(),
+            "dns name files": self._name_files.run(),
+            "dns saved answers": self._saved.run(),
+        }
         try:
-            await run_together({"dns listeners": self._listen(), "dns upstreams": self._forwarder.run()})
+            await run_together(jobs)
         finally:
             self.listening = False
             while self._listeners:
@@ -70,7 +85,7 @@ class DnsServer:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timings.drain
         while loop.time() < deadline:
-            if not (self._responder.waiting or self._responder.scheduler.throttled or self._connections):
+            if not (self.responder.waiting or self.responder.scheduler.throttled or self._connections):
                 break
             await asyncio.sleep(0.02)
         await self._forwarder.close()
@@ -95,7 +110,7 @@ class DnsServer:
                 del leaving[address]
             addresses = (*wanted, *leaving)
             self._forwarder.set_own_addresses(wanted)
-            self._responder.set_own_addresses(wanted)
+            self.responder.set_own_addresses(wanted)
             for address in addresses:
                 if address not in self._listeners:
                     await self._open(address)
@@ -119,7 +134,11 @@ class DnsServer:
             with ExitStack() as opened:
                 stream = opened.enter_context(self._bind(address, "tcp"))
                 datagram = self._bind(address, "udp")
-                opened.callback(UdpListener(datagram, self._responder, self.stats).close)
+                with suppress(PermissionError):  # It takes NET_ADMIN.
+                    datagram.setsockopt(
+                        socket.SOL_SOCKET, socket.SO_PRIORITY, struct.pack("I", KNOWS_KERNEL_DNS)
+                    )
+                opened.callback(UdpListener(datagram, self.responder, self.stats).close)
                 server = await loop.create_server(self._new_connection, sock=stream, backlog=_BACKLOG)
                 opened.callback(server.close)
                 self._listeners[address] = opened.pop_all()
@@ -158,7 +177,7 @@ class DnsServer:
                 self._context.sockets.release(kind, address, port)
 
     def _new_connection(self) -> TcpConnection:
-        return TcpConnection(self._responder, self.stats, self._connections, self._timings.tcp_idle)
+        return TcpConnection(self.responder, self.stats, self._connections, self._timings.tcp_idle)
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
         service = new or old

@@ -18,17 +18,19 @@ from edgeproxy.dns import services
 from edgeproxy.dns.message import Answer, Name, Record
 from edgeproxy.dns.reverse import ReverseIndex, address_of
 from edgeproxy.dns.services import EMPTY, TTL
+from edgeproxy.dns.site_names import SiteNames
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.view import ViewReader
 
 # Something that an answer depends on. Cached replies are filed by topic, so that a change drops only those
-# that it outdates. A topic is a Service's or Namespace's key, an address, or one of the three below.
+# that it outdates. A topic is a Service's or Namespace's key, an address, or one of the four below.
 Topic: TypeAlias = Key | str
 ABSENCES = "absences"  # That some Service or Namespace does not exist.
 APEX = "apex"  # The serial number and our own addresses.
 GROUPS = "groups"  # Which group each node is in.
+SITE = "site"  # The site's own names.
 
-MAX_ALIASES = 10  # ExternalNames followed in a row.
+MAX_ALIASES = 10  # ExternalNames and CNAMEs followed in a row.
 
 _SCHEMA_VERSION, _SCHEMA_TTL = b"\x051.1.0", 28800  # From the Kubernetes DNS specification.
 _SOA_TIMERS = struct.pack("!4I", 7200, 1800, 86400, TTL)
@@ -40,10 +42,13 @@ class Referral(Struct, frozen=True, gc=False):
     name: Name
     aliases: tuple[Record, ...] = ()  # The CNAMEs that lead there.
     may_be_ours: bool = False  # A reverse name, asked before there is any cluster state.
+    external_name: bool = False  # The first alias is a Service.
 
     def completed(self, outside: Answer) -> Answer:
-        if self.aliases:  # As in CoreDNS, the target's error is hidden: the Service itself does exist.
+        if self.external_name:  # As in CoreDNS, the target's error is hidden: the Service itself does exist.
             return Answer(m.NOERROR, self.aliases + outside.records, flags=m.AA)
+        if self.aliases:
+            return _behind(self.aliases, outside)
         return m.FAILURE if self.may_be_ours and not outside.records else outside
 
 
@@ -55,9 +60,15 @@ class Zone:
         self._view = view
         self._depth = len(self.origin)
         stubs = map(m.name_of, stub_domains)
-        self._delegated = [stub for stub in stubs if stub != self.origin and m.is_within(stub, self.origin)]
+        self.delegated = [stub for stub in stubs if stub != self.origin and m.is_within(stub, self.origin)]
         self._name_server = ("ns", "dns", *self.origin)
         self.set_serial(0)
+        self.set_site_names(SiteNames())
+
+    def set_site_names(self, site: SiteNames) -> None:
+        self._site = site
+        # They count only where the cluster has no such name.
+        self.site_names_inside = frozenset(name for name in site.records if m.is_within(name, self.origin))
 
     def set_serial(self, serial: int) -> None:
         self.serial = serial
@@ -67,9 +78,10 @@ class Zone:
     def lookup(self, name: Name, qtype: int, topics: list[Topic], aliases: int = 0) -> Answer | Referral:
         """`name` is in lower case. What the result depends on is added to `topics`."""
         if name[-self._depth :] != self.origin:
-            return self._reverse(name, qtype, topics)
-        if self._delegated and any(m.is_within(name, stub) for stub in self._delegated):
-            return Referral(name)
+            return self._outside(name, qtype, topics, aliases)
+        if self.delegated and any(m.is_within(name, stub) for stub in self.delegated):
+            listed = self._site.listed(name, qtype)
+            return self._from_site(listed, qtype, topics, aliases) if listed else Referral(name)
         labels = name[: -self._depth]
         if len(labels) > 2 and labels[-1] == "svc":
             key = labels[-2], labels[-3]
@@ -86,9 +98,38 @@ class Zone:
         else:
             found = self._beside_services(name, labels, qtype, topics)
         if found is None:
-            # Clients cache a denial, so none is given until the cluster is known.
-            return self.nxdomain if self._view.complete else m.FAILURE
+            if (
+                not self._view.complete
+            ):  # Clients cache a denial, so none is given until the cluster is known.
+                return m.FAILURE
+            listed = self._site.listed(name, qtype) if self.site_names_inside else None
+            return self._from_site(listed, qtype, topics, aliases) if listed else self.nxdomain
         return self.nodata if found is EMPTY else found
+
+    def _outside(self, name: Name, qtype: int, topics: list[Topic], aliases: int) -> Answer | Referral:
+        """In this order: the site's listed names, the cluster's PTRs, the site's wildcards and zones."""
+        if (answer := self._site.listed(name, qtype)) is None:
+            found = self._reverse(name, qtype, topics)
+            if (
+                isinstance(found, Answer)
+                or found.may_be_ours
+                or not (answer := self._site.implied(name, qtype))
+            ):
+                return found
+        return self._from_site(answer, qtype, topics, aliases)
+
+    def _from_site(self, answer: Answer, qtype: int, topics: list[Topic], aliases: int) -> Answer | Referral:
+        topics.append(SITE)
+        if qtype == m.CNAME or not answer.records or answer.records[0].type != m.CNAME:
+            return answer
+        if aliases == MAX_ALIASES:
+            return m.FAILURE
+        (target,) = answer.records[0].data
+        assert isinstance(target, tuple)
+        found = self.lookup(target, qtype, topics, aliases + 1)
+        if isinstance(found, Referral):
+            return Referral(found.name, answer.records + found.aliases)
+        return _behind(answer.records, found)
 
     def _in_service(
         self, scoped: ScopedService, name: Name, depth: int, qtype: int, topics: list[Topic]
@@ -119,7 +160,7 @@ class Zone:
             return self.nodata
         found = self.lookup(target, qtype, topics, aliases + 1)
         if isinstance(found, Referral):
-            return Referral(found.name, (alias, *found.aliases))
+            return Referral(found.name, (alias, *found.aliases), external_name=True)
         return Answer(m.NOERROR, (alias, *found.records), flags=m.AA) if found.records else self.nodata
 
     def _beside_services(self, name: Name, labels: Name, qtype: int, topics: list[Topic]) -> Answer | None:
@@ -166,6 +207,13 @@ class Zone:
     def _soa(self, owner: Name) -> Record:
         numbers = (self.serial & 0xFFFFFFFF).to_bytes(4) + _SOA_TIMERS
         return Record(owner, m.SOA, TTL, (("ns", "dns", *owner), ("hostmaster", *owner), numbers))
+
+
+def _behind(aliases: tuple[Record, ...], target: Answer) -> Answer:
+    """The result code is the target's (RFC 6604)."""
+    if target.rcode == m.SERVFAIL:
+        return m.FAILURE
+    return Answer(target.rcode, aliases + target.records, target.authority, target.additional, m.AA)
 
 
 def _pod_answer(name: Name, qtype: int) -> Answer | None:

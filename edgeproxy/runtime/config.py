@@ -34,6 +34,9 @@ class DnsConfig(Struct, frozen=True):
     stub_domains: dict[str, tuple[HostPort, ...]] = {}  # Suffixes in the form of `cluster_domain`.
     kube_dns_takeover: bool = True
     conntrack: bool = False
+    records: tuple[Path, ...] = ()
+    hosts: tuple[Path, ...] = ()
+    log_queries: bool = False
 
 
 class ProxyConfig(Struct, frozen=True):

@@ -44,6 +44,14 @@
 {{- range $suffix, $servers := .stubDomains }}
 {{- $args = append $args (print "--stub-domain=" $suffix "=" (join "," $servers)) }}
 {{- end }}
+{{- if .logQueries }}{{ $args = append $args "--dns-log-queries" }}{{ end }}
+{{- if (.hostsFrom | default dict).configMap }}{{ $args = append $args "--dns-hosts=/run/dns-hosts/hosts" }}{{ end }}
+{{- if or .records .hosts .groups }}
+{{- range list "all" "group.{group}" }}
+{{- $args = append $args (print "--dns-hosts=/run/dns-names/" . ".hosts") }}
+{{- $args = append $args (print "--dns-records=/run/dns-names/" . ".zone") }}
+{{- end }}
+{{- end }}
 {{- with .resolvConf }}{{ $args = append $args (print "--resolv-conf=/run/resolver/" (base .)) }}{{ end }}
 {{- end }}
 

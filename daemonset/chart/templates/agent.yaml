@@ -67,6 +67,12 @@ spec:
             {{- if .Values.setSysctls }}
             - {name: sysctls, mountPath: /run/sysctls}
             {{- end }}
+            {{- if or .Values.dns.records .Values.dns.hosts .Values.dns.groups }}
+            - {name: dns-names, mountPath: /run/dns-names, readOnly: true}
+            {{- end }}
+            {{- if (.Values.dns.hostsFrom | default dict).configMap }}
+            - {name: dns-hosts, mountPath: /run/dns-hosts, readOnly: true}
+            {{- end }}
             {{- if .Values.dns.resolvConf }}
             - {name: resolver, mountPath: /run/resolver, readOnly: true}
             {{- end }}
@@ -81,6 +87,18 @@ spec:
         {{- if .Values.setSysctls }}
         - name: sysctls
           hostPath: {path: /proc/sys/net, type: Directory}
+        {{- end }}
+        {{- /* Optional, so that a missing ConfigMap never keeps a node's Services down. */}}
+        {{- if or .Values.dns.records .Values.dns.hosts .Values.dns.groups }}
+        - name: dns-names
+          configMap: {name: {{ include "edgeproxy.name" . }}-dns-names, optional: true}
+        {{- end }}
+        {{- with (.Values.dns.hostsFrom | default dict).configMap }}
+        - name: dns-hosts
+          configMap:
+            name: {{ quote . }}
+            optional: true
+            items: [{key: {{ $.Values.dns.hostsFrom.key | default "hosts" | quote }}, path: hosts}]
         {{- end }}
         {{- with .Values.dns.resolvConf }}
         - name: resolver

@@ -29,7 +29,7 @@ class Serving(Cluster):
         self._thread = threading.Thread(target=self._run_loop, name="dns", daemon=True)
         self._thread.start()
         settings = {"addresses": (ADDRESS,), "resolv_conf": host.folder / "resolv.conf", **settings}
-        super().__init__(*records, **settings)
+        super().__init__(*records, **{"state_dir": host.folder, **settings})
         self.server = DnsServer(self.context, Timings(**BRISK | dict(timings)))
         self.stats, self._task = self.server.stats, None
         if start:

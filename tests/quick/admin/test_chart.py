@@ -87,6 +87,7 @@ def test_each_value_reaches_its_flag():
             "proxy.enabled=false,proxy.clusterCIDRs={10.0.0.0/8,fd00::/8},proxy.gatewayCIDRs={192.0.2.0/24}",
             "dns.clusterDomain=edge.test,dns.addresses={169.254.0.53},dns.kubeDNSTakeover=false,dns.conntrack=true",
             "dns.upstreams={192.0.2.53},dns.stubDomains.corp={192.0.2.54,192.0.2.55:5353},dns.resolvConf=/run/r/conf",
+            "dns.records=a.test A 192.0.2.1,dns.logQueries=true",
             "healthAddress=[::]:1,metricsAddress=0.0.0.0:2,logs.format=json,logs.level=debug",
         )
     )
@@ -104,6 +105,19 @@ def test_each_value_reaches_its_flag():
     }
     assert flags["stub_domain"] == (("corp", (("192.0.2.54", 53), ("192.0.2.55", 5353))),)
     assert flags_of(render(API, "dns.enabled=false"))["no_dns"]
+
+
+def test_the_sites_names_reach_the_files_that_the_agent_is_told_to_read():
+    objects = render("dns.records= A 192.0.2.1,dns.groups.east.hosts=192.0.2.2 b.test", files=["k3s"])
+    pod, flags = pod_of(objects), flags_of(objects)
+    volumes = {each["name"]: each.get("configMap") for each in pod["volumes"]}
+    mounted = {each["mountPath"]: volumes[each["name"]] for each in pod["containers"][0]["volumeMounts"]}
+    node_hosts, *ours = (*flags["dns_hosts"], *flags["dns_records"])
+    items = [{"key": "NodeHosts", "path": node_hosts.name}]
+    assert mounted[str(node_hosts.parent)] == {"name": "coredns", "optional": True, "items": items}
+    files = [objects["ConfigMap", mounted[str(path.parent)]["name"]]["data"] for path in ours]
+    texts = [data[path.name.format(group="east")] for data, path in zip(files, ours, strict=True)]
+    assert texts == ["", "192.0.2.2 b.test", " A 192.0.2.1", ""]
 
 
 def test_the_nodes_sysctls_are_mounted_only_on_request_and_need_no_privilege():

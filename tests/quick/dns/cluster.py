@@ -13,7 +13,7 @@ from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.dns.timings import Timings
 from edgeproxy.dns.zone import Zone
-from edgeproxy.runtime.config import Config, DnsConfig
+from edgeproxy.runtime.config import STATE_DIR, Config, DnsConfig
 from edgeproxy.runtime.context import State
 
 SVC = "default.svc.cluster.local"
@@ -48,8 +48,8 @@ def many_addresses(count):
 class Cluster:
     """This node is `here`, in the group `east` with `near`. `far` is in `west`."""
 
-    def __init__(self, *records, synced=True, **settings):
-        self.context = State(Config("here", dns=DnsConfig(**settings)))
+    def __init__(self, *records, synced=True, state_dir=STATE_DIR, **settings):
+        self.context = State(Config("here", state_dir, dns=DnsConfig(**settings)))
         self.store, self.view, self.config = self.context.store, self.context.view, self.context.config.dns
         self.put(
             Namespace("default"), node("here", "east"), node("near", "east"), node("far", "west"), *records

@@ -10,6 +10,7 @@ from edgeproxy.dns import message as m
 from edgeproxy.dns.cache import Cache
 from edgeproxy.dns.encode import pack_query
 from edgeproxy.dns.fair_share import FairShare
+from edgeproxy.dns.query_log import QueryLog
 from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.timings import Timings
 from tests.quick.dns.cluster import SVC, Answering, headless, many_addresses, slice_of
@@ -75,3 +76,15 @@ def test_a_huge_service_costs_no_more_records_than_a_reply_holds(rtype, most):
     assert len(cluster.zone.lookup(m.name_of(f"big.{SVC}"), rtype, []).records) == most
     reply = cluster.responder.respond(pack_query(m.Question(m.name_of(f"big.{SVC}"), rtype)), tcp=True)
     assert int.from_bytes(reply[:2]) & m.TC and len(reply) > 65_000
+
+
+def test_a_flood_hides_no_other_client_in_the_query_log(caplog):
+    log, query = QueryLog(), pack_query(m.Question(("test",), m.A))
+    for client, now in [*[(bytes(4), 1.5)] * 300, (bytes(16), 1.9), (bytes(4), 2)]:
+        log.add(query, query, client, False, now, now)
+    assert [each.split(" over")[0] for each in caplog.messages[99:]] == [
+        "query from 0.0.0.0",
+        "query from ::",
+        "200 DNS queries came too fast to be logged",
+        "query from 0.0.0.0",
+    ]
