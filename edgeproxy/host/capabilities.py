@@ -4,7 +4,7 @@ from pathlib import Path
 
 from edgeproxy.runtime.errors import FatalError
 
-_BITS = {"NET_BIND_SERVICE": 10, "NET_ADMIN": 12, "NET_RAW": 13}  # linux/capability.h
+_BITS = {"NET_BIND_SERVICE": 10, "NET_ADMIN": 12, "NET_RAW": 13, "BPF": 39}  # linux/capability.h
 
 
 def missing(*names: str) -> list[str]:

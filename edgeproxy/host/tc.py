@@ -17,11 +17,24 @@ _KIND, _OPTIONS, _U32_SELECTOR, _U32_ACTIONS, _MIRRED_PARAMETERS = 1, 2, 5, 7, 2
 _STOLEN, _ANY_PROTOCOL = 4, socket.htons(3)
 
 
-def add_qdisc(kernel: Netlink, link: int, kind: str) -> None:
-    """`kind` is "ingress" or "clsact". A link can have only one of them, and keeps the one that it has."""
-    with suppress(FileExistsError):
+def add_qdisc(kernel: Netlink, link: int, kind: str) -> bool:
+    """`kind` is "ingress" or "clsact". A link that has either one keeps it, and the result is then False."""
+    try:
         header = _HEADER.pack(link, _QDISC_HANDLE, _QDISC_PARENT, 0)
         kernel.new(QDISC, header + pack({_KIND: text(kind)}), CREATE)
+    except FileExistsError:
+        return False
+    return True
+
+
+def delete_qdisc_if_unused(kernel: Netlink, link: int) -> None:
+    if not any(kernel.dump(FILTER, _HEADER.pack(link, 0, parent, 0)) for parent in (INGRESS, EGRESS)):
+        kernel.delete(QDISC, _HEADER.pack(link, _QDISC_HANDLE, _QDISC_PARENT, 0))
+
+
+def handle_of(description: bytes) -> int:
+    """Of a filter, as `Filter.read` gives it."""
+    return int(_HEADER.unpack_from(description)[1])
 
 
 class Filter(NamedTuple):
@@ -33,6 +46,7 @@ class Filter(NamedTuple):
     handle: int = 0
 
     def write(self, kernel: Netlink, kind: str, options: Mapping[int, bytes]) -> None:
+        """One that has the same handle is replaced in one step."""
         kernel.new(FILTER, self._header() + pack({_KIND: text(kind), _OPTIONS: pack(options)}), CREATE)
 
     def read(self, kernel: Netlink) -> list[bytes]:

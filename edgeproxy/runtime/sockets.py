@@ -40,6 +40,11 @@ class Sockets:
     def descriptors(self) -> list[int]:
         return [held.fileno() for held in self._held.values()]
 
+    def clear_priorities(self) -> None:
+        """Before a handover. A DNS socket's priority speaks for its agent: see KNOWS_KERNEL_DNS."""
+        for held in self._held.values():
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, 0)
+
     def adopt(self, descriptors: Iterable[int]) -> None:
         for descriptor in descriptors:
             inherited = socket.socket(fileno=descriptor)

@@ -42,6 +42,7 @@ class DnsPath:
         self.failure = ""  # Why paths cannot be checked.
         self.rewrites_ports = False  # Whether the back end can change a port without tracking the flow.
         self.on_other_server: Callable[[], None] = lambda: None  # Another DNS server answered our check.
+        self.observers: list[Callable[[], None]] = []  # Called when `open_paths` may have changed.
         self._context, self._host, self._setup = context, host, setup
         self._checker, self._on_change = checker, on_change
         self._wakeup, self._arp = Wakeup(), ArpFilter()
@@ -52,6 +53,7 @@ class DnsPath:
         self._ports: dict[Vip, int] | None = None if self._context.config.dns.enabled else {}
         self._inherited = False  # Whether paths have been checked under the last agent's rules.
         self._settled = False
+        self._told: tuple[object, ...] = ()  # What the observers last heard of.
         self._written: DnsRules | None = None
         self._hidden: Hidden | None = None
         self._seen: tuple[object, ...] = ()  # What the next two were worked out from.
@@ -79,6 +81,12 @@ class DnsPath:
             self._seen, self._outside = seen, facts.outside_links(setup.own_addresses, setup.pod_cidrs)
             self._entrances = entrances(facts, self._outside, setup.pod_cidrs)
         return self._entrances
+
+    def open_paths(self) -> list[tuple[Entrance, str]]:
+        """Where a check has shown that pods get our answer over UDP: their link, and the DNS address."""
+        current = set(self.entrances())
+        paths = self._takeover.open_paths()
+        return [(each, vip.address) for each, vip in paths if vip.protocol == "udp" and each in current]
 
     def rules(self) -> DnsRules | None:
         """None until the listeners and the links are known. The predecessor's rules stay meanwhile."""
@@ -113,6 +121,7 @@ class DnsPath:
         self._written = rules
         self._takeover.follow(self.entrances(), _ports_of(rules))
         self._wakeup()
+        self._tell_observers()
         held = await self._hold_addresses(rules, remove_others=True)
         await self._hide_from_arp(rules)
         return held
@@ -178,9 +187,16 @@ class DnsPath:
         before = self.rules()
         self._takeover.record(passed, time.monotonic())
         self._report()
+        self._tell_observers()
         if self.rules() != before:
             self._on_change()
         return all(passed.values())
+
+    def _tell_observers(self) -> None:
+        if (seen := (self.settled, self._takeover.open_paths())) != self._told:
+            self._told = seen
+            for observer in self.observers:
+                observer()
 
     def _report(self) -> None:
         message = None

@@ -75,6 +75,9 @@ class Takeover:
         opened = tuple(sorted(link for link, is_open in states.items() if is_open))
         return None if opened and False not in states.values() else opened
 
+    def open_paths(self) -> list[Path]:
+        return [path for path, state in self._paths.items() if state.open]
+
     def blocked(self) -> list[Path]:
         """The closed paths that are surely a fault.
 
