@@ -8,7 +8,7 @@ between four states:
     relayed   Both are silent, but a third member has offered a way, and echoes pass through that member.
     dead      None of these holds.
 
-From the first missed echo on, the peer's pods and possible relays are asked as well. So the next state is
+While it is still a suspect, the peer's pods and possible relays are asked as well. So the next state is
 known by the time the direct path is given up, and a peer that can still be reached is never dead in between.
 The direct path is probed in every state, and wins when it answers again.
 """
@@ -20,12 +20,14 @@ from msgspec import Struct
 
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.peers.messages import Kind, Message
-from edgeproxy.site.peers.peer import Peer, PodAnswers
+from edgeproxy.site.peers.peer import Peer
 from edgeproxy.site.probes import (
     ENDPOINTS,
-    NODES,
+    LARGE_GROUP,
+    SMALL_GROUP,
     Condition,
     KnownPeer,
+    Outcome,
     Outcomes,
     PodQuestion,
     Probe,
@@ -34,6 +36,8 @@ from edgeproxy.site.probes import (
 
 WITNESSES = 4  # Members asked about one peer at a time.
 MAX_SEARCHES = 8  # Peers asked about in one tick.
+COPIES = 4  # Of each message while a path is sought. An offer has four legs on which to get lost.
+_SMALL_GROUP_SIZE = 50
 
 
 class Timings(Struct, frozen=True):
@@ -53,7 +57,7 @@ class Group:
     def __init__(self, timings: Timings = Timings()) -> None:  # noqa: B008
         self.now = 0  # The tick.
         self.by_name: dict[str, Peer] = {}
-        self.schedule = Schedule(NODES)
+        self.schedule = Schedule(SMALL_GROUP)
         self.uses = 0  # USE messages accepted: each says that relayed traffic passes or ends here.
         self._timings = timings
         self._own: Member | None = None
@@ -63,6 +67,7 @@ class Group:
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
         """`known` is what an earlier agent found out."""
         self._own = roster.own
+        self.schedule.timings = SMALL_GROUP if len(roster.peers) < _SMALL_GROUP_SIZE else LARGE_GROUP
         for name, peer in list(self.by_name.items()):
             if name not in roster.peers or roster.peers[name].address != peer.member.address:
                 self._set_relay(peer, "")
@@ -85,7 +90,7 @@ class Group:
 
     def condition_of(self, node: str) -> Condition:
         peer = self.by_name.get(node)
-        return Condition(peer.heard and not peer.dead, peer.in_doubt) if peer else Condition()
+        return Condition(peer.heard and not peer.dead, peer.in_doubt, peer.slack) if peer else Condition()
 
     def judge(self, outcomes: Outcomes, pods: Mapping[str, bool]) -> None:
         """Begin a tick. `pods` says of some peers whether their pods answered."""
@@ -120,13 +125,16 @@ class Group:
 
     def pod_questions(self) -> list[PodQuestion]:
         def is_due(peer: Peer) -> bool:
-            settled = not peer.pods.streak if peer.dead else peer.pods.streak > 0
-            return not settled or not self.now % (ENDPOINTS.every if peer.dead else NODES.every)
+            pods = peer.pods.any_pod
+            settled = not pods.streak if peer.dead else pods.streak and not pods.misses
+            return not settled or not self.now % (ENDPOINTS if peer.dead else self.schedule.timings).every
 
         return [
-            PodQuestion(name, peer.member.address, peer.dead, peer.pods.streak > 0)
+            PodQuestion(
+                name, peer.member.address, peer.dead and not pods.streak, pods.streak > 0 and not pods.misses
+            )
             for name, peer in self.by_name.items()
-            if peer.pods.ticks and is_due(peer)
+            if peer.pods.ticks and is_due(peer) and (pods := peer.pods.any_pod)
         ]
 
     def messages(self) -> list[Message]:
@@ -147,29 +155,38 @@ class Group:
             elif relay.preferred_relay:
                 asked = []
             witnesses = (each for each in dict.fromkeys(asked) if each not in (peer.member, relay))
-            messages += [Message(Kind.ASK, own, each, peer.member) for each in islice(witnesses, WITNESSES)]
+            due_now = [Message(Kind.ASK, own, each, peer.member) for each in islice(witnesses, WITNESSES)]
             if relay:
-                messages.append(Message(Kind.USE, own, relay, peer.member))
+                due_now.append(Message(Kind.USE, own, relay, peer.member))
+            messages += due_now * (COPIES if _is_seeking(peer) else 1)
         return messages
 
     def _needs_messages(self, peer: Peer) -> bool:
-        if peer.in_doubt or (peer.dead and (peer.offered_for or peer.relay)):
+        if _is_seeking(peer):
             return True
         due = self.now - peer.asked_at >= self._timings.slow_round
         return due and peer.direct.dead and not peer.pods.vouch
 
     def _hear_pods(self, peer: Peer, answered: bool | None) -> None:
         direct, pods = peer.direct, peer.pods
-        silent = direct.dead or (direct.answered and not direct.answering)
+        # On a lossy link a single miss is usual, and no reason to ask.
+        silent = (
+            direct.dead or direct.failed_lookups or (direct.answered and direct.misses > bool(direct.slack))
+        )
         # An answer through a relay says nothing of the direct path.
         if not silent or peer.next_node(self.now) or (peer.dead and direct.answering):
-            peer.pods = PodAnswers() if pods.ticks else pods
+            if pods.ticks:
+                peer.forget_pods()
             return
-        if pods.ticks and answered is not None:
+        if not pods.ticks:
+            pods.any_pod.losses = direct.losses  # They lie behind the same link.
+        elif answered is not None:
+            if peer.dead:
+                pods.any_pod.rise = max(pods.any_pod.rise, direct.rise or self.schedule.timings.rise)
             pods.asked = True
-            pods.streak, pods.misses = (pods.streak + 1, 0) if answered else (0, pods.misses + 1)
-            if answered or pods.misses >= NODES.fall:
-                pods.vouch = pods.streak >= (direct.rise if peer.dead else 1)
+            pods.any_pod.record(
+                Outcome.ANSWER if answered else Outcome.SILENCE, self.schedule.timings, self.now
+            )
         pods.ticks += 1
 
     def _decide(self, peer: Peer) -> None:
@@ -179,7 +196,10 @@ class Group:
         )
         if peer.direct.dead and not (pods.vouch or awaited):
             self._choose_relay(peer)
-            peer.dead = not peer.relay or (peer.dead and not peer.answering)
+            if not peer.relayed or peer.relayed.answered:
+                peer.dead = not peer.relayed
+            else:  # While this node is slow to build its tunnel, the peer is out but the relay is kept.
+                peer.dead |= self.now - peer.relay_since > self._timings.trial
         elif peer.dead or peer.relay:
             self._set_relay(peer, "")
             peer.dead, peer.offered_for = False, 0
@@ -208,10 +228,19 @@ class Group:
     def _set_relay(self, peer: Peer, relay: str) -> None:
         if peer.relayed:
             self.schedule.remove(peer.relayed)
-        peer.relay, peer.relayed = relay, None
+        peer.relay, peer.relay_since, peer.relayed = relay, self.now, None
         if relay:
-            peer.relayed = Probe(peer.member.name, "", in_tunnel=True)
+            peer.relayed = Probe(
+                peer.member.name,
+                "",
+                in_tunnel=True,
+                losses=self.by_name[relay].direct.losses if relay in self.by_name else 0,
+            )
             self.schedule.add(peer.relayed)
+
+
+def _is_seeking(peer: Peer) -> bool:
+    return peer.in_doubt or (peer.dead and bool(peer.offered_for or peer.relay))
 
 
 def _some(members: list[Member], turn: int) -> list[Member]:

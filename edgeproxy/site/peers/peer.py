@@ -7,14 +7,17 @@ from edgeproxy.site.members import Member
 from edgeproxy.site.probes import Probe
 
 
-class PodAnswers(Struct):
+class Pods(Struct):
     """What a peer's pods have said since its own address fell silent."""
 
-    vouch: bool = False  # They answer, so the peer is alive and needs no relay.
-    streak: int = 0
-    misses: int = 0
-    ticks: int = 0  # Since it fell silent.
-    asked: bool = False  # Whether it has any pods to ask.
+    any_pod: Probe  # It answers whenever one of them does, and is dead until then.
+    ticks: int = 0  # Since the address fell silent.
+    asked: bool = False  # Whether the peer has any pods to ask.
+
+    @property
+    def vouch(self) -> bool:
+        """They answer, so the peer is alive and needs no relay."""
+        return not self.any_pod.dead
 
 
 class Peer:
@@ -22,8 +25,9 @@ class Peer:
         self.member = member
         self.dead = False  # No path to it works.
         self.direct = Probe(member.name, member.address)
-        self.pods = PodAnswers()
+        self.forget_pods()
         self.relay = ""
+        self.relay_since = 0  # The tick at which it was chosen.
         self.relayed: Probe | None = None  # Echoes through the relay, which test the path that flows take.
         self.offers: dict[str, int] = {}  # By relay, the tick of its last offer.
         self.failed: dict[str, int] = {}  # By relay, the tick at which it failed its trial.
@@ -32,9 +36,16 @@ class Peer:
         self.asked_at = 0  # The last tick in which other members were asked about it.
         self.times_asked = 0
 
+    def forget_pods(self) -> None:
+        self.pods = Pods(Probe(self.member.name, "", answered=True, dead=True, rise=1))
+
+    @property
+    def slack(self) -> int:
+        return max((self.relayed or self.direct).slack, self.pods.any_pod.slack)
+
     @property
     def answering(self) -> bool:
-        return (self.relayed or self.direct).answering or (self.pods.vouch and self.pods.streak > 0)
+        return (self.relayed or self.direct).answering or (self.pods.vouch and self.pods.any_pod.answering)
 
     @property
     def heard(self) -> bool:
@@ -53,7 +64,10 @@ class Peer:
     @property
     def in_doubt(self) -> bool:
         """It has fallen silent, and will soon be found dead or be given a relay."""
-        return not self.dead and not self.answering and (self.direct.answered or self.direct.dead)
+        direct = self.direct
+        return not (self.dead or self.answering) and (
+            direct.answered or direct.dead or direct.failed_lookups > 0
+        )
 
     @property
     def state(self) -> tuple[MemberState, Origin]:

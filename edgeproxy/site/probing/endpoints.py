@@ -11,7 +11,7 @@ from edgeproxy.scope.findings import EndpointId, Origin, ProbeResults, Publisher
 from edgeproxy.scope.view import ViewReader
 from edgeproxy.site.probes import ENDPOINTS, DeadPort, Probe, Schedule
 
-MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 143 s.
+MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that many takes 123 s.
 MAX_IN_GRACE = 4096  # Endpoints.
 
 PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)

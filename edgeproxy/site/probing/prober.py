@@ -56,9 +56,12 @@ class Prober:
 
     def judge(self, outcomes: Outcomes, now: int) -> bool:
         """Judge the endpoints, once their nodes are judged. Return whether a port died or came back."""
-        # A failure on the way to a node says nothing of its endpoints, which a relay may be about to reach.
         for probe in (*self.endpoints.schedule.awaited, *outcomes):
-            if self._condition_of(probe.node).in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
+            node = self._condition_of(probe.node)
+            if probe.port and self._answers(probe.node):
+                probe.slack = node.slack  # The node's echoes measure the link far more often.
+            # A failure on the way to a node says nothing of its endpoints, which a relay may soon reach.
+            if node.in_doubt and outcomes.get(probe) is not Outcome.ANSWER:
                 outcomes[probe] = None
         changed = self.endpoints.schedule.judge(outcomes, now)
         self.endpoints.publish(changed)

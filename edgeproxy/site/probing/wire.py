@@ -9,7 +9,7 @@ import select
 import socket
 from collections.abc import Collection
 from contextlib import suppress
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from edgeproxy.cluster.records import Family, family_of
 from edgeproxy.site import filters, ip
@@ -29,7 +29,7 @@ class Wire:
         self._probes: WeakValueDictionary[int, Probe] = WeakValueDictionary()  # By their numbers.
         self._last_number = 0
         self._outcomes: Outcomes = {}
-        self._asked: set[Probe] = set()  # This tick's SYNs.
+        self._asked: WeakSet[Probe] = WeakSet()  # Those with a SYN that is not answered yet.
         self._raw: dict[tuple[Family, str], socket.socket] = {}
         self._readable = select.poll()
         self._marked_for: dict[Family, int] = {}  # The mark that the TCP socket has.
@@ -50,17 +50,18 @@ class Wire:
             return
         try:
             if probe.port:
-                if source or not (probe.source and probe.answering and mark == probe.mark):
+                if source or not (probe.source and probe.streak and not probe.misses and mark == probe.mark):
                     probe.source = source or _source_towards(probe.address)
                 probe.mark = mark
                 self._asked.add(probe)
-                self._send_segment(probe, packets.SYN)
+                for _ in range(probe.copies):
+                    self._send_segment(probe, packets.SYN)
             else:
                 echo = packets.echo(family, self._tag, probe.number)
-                self._socket(family, "echo").sendmsg(
-                    [echo], filters.source_option(source) if source else [], 0, (probe.address, 0)
-                )
-            self.sent += 1
+                sock, options = self._socket(family, "echo"), filters.source_option(source) if source else []
+                for _ in range(probe.copies):
+                    sock.sendmsg([echo], options, _flags(probe), (probe.address, 0))
+            self.sent += probe.copies
         except OSError as error:
             # EPERM: another program overwrote the hop's mark, and our own rule dropped the probe.
             if error.errno in _NO_ROOM or (mark and error.errno == errno.EPERM):
@@ -73,7 +74,6 @@ class Wire:
     def collect(self) -> Outcomes:
         """What has come in since the last call."""
         outcomes, self._outcomes = self._outcomes, {}
-        asked, self._asked = self._asked, set()
         readable = dict(self._readable.poll(0))
         for (family, kind), sock in list(self._raw.items()):
             read = packets.read_segment if kind == "tcp" else packets.read_icmp
@@ -85,8 +85,9 @@ class Wire:
                 if answer.outcome is Outcome.ANSWER and probe.port:
                     with suppress(OSError):
                         self._send_segment(probe, packets.RST)
-                    if probe not in asked:
+                    if probe not in self._asked:
                         continue  # It repeats an old answer, as a host does that can no longer hear.
+                    self._asked.remove(probe)
                 if outcomes.get(probe) is not Outcome.ANSWER:
                     outcomes[probe] = answer.outcome
         return outcomes
@@ -94,7 +95,7 @@ class Wire:
     def close(self) -> None:
         for sock in (*self._raw.values(), *(guard for guard, _ in self._guards.values())):
             sock.close()
-        self._raw, self._guards, self._asked, self._outcomes = {}, {}, set(), {}
+        self._raw, self._guards, self._asked, self._outcomes = {}, {}, WeakSet(), {}
         self._readable, self._marked_for = select.poll(), {}
 
     def keep_guards(self, marks: Collection[int]) -> None:
@@ -116,7 +117,7 @@ class Wire:
         if self._marked_for.get(family, 0) != mark:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
             self._marked_for[family] = mark
-        sock.sendmsg([segment], filters.source_option(probe.source), 0, (probe.address, 0))
+        sock.sendmsg([segment], filters.source_option(probe.source), _flags(probe), (probe.address, 0))
 
     def _source_port(self, family: Family, mark: int) -> int:
         """One for each hop, so that conntrack tells apart two pods that have the same address.
@@ -150,6 +151,14 @@ class Wire:
             self._readable.register(sock, select.POLLIN)
             self._raw[family, kind] = sock
         return self._raw[family, kind]
+
+
+def _flags(probe: Probe) -> int:
+    """Tell the kernel that the neighbour still answers, as TCP does (RFC 4861, 7.3.1).
+
+    Otherwise it would check by ARP twice a minute, and on a lossy link now and then drop the neighbour.
+    """
+    return socket.MSG_CONFIRM if probe.streak and not probe.misses else 0
 
 
 def _source_towards(address: str) -> str:

@@ -1,9 +1,14 @@
 """With the uplink down, a group finds out for itself which nodes and endpoints are dead."""
 
+import os
+import signal
+import time
+
 import pytest
 
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
+from edgeproxy.lab.loss import lossy
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import REFUSED, Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
@@ -134,6 +139,30 @@ def test_a_successor_starts_from_its_predecessors_verdicts(shop):
     shop.start(shop.a)
     old.stop()
     assert who_answers(shop.clients[0], service.ip4, 80, timeout=5) == {"well"}
+
+
+def test_neither_loss_nor_an_agents_own_pause_takes_anything_out(shop):
+    """LOSS_SECONDS and LOSS_PERCENT make a longer trial of it."""
+    seconds, percent = int(os.environ.get("LOSS_SECONDS", "6")), int(os.environ.get("LOSS_PERCENT", "30"))
+    pod = shop.b.pod("lossy")
+    name = shop.service(pod, shop.a.pod("sound"), headless=True)
+    wait_until_probed(pod)
+    logged = {node: len(each.output()) for node, each in shop.agents.items()}
+    with lossy(shop.a, percent, towards=shop.b):
+        os.kill(shop.agents[shop.b].pid, signal.SIGSTOP)
+        try:
+            began, sent = time.monotonic(), site_of(shop.a).probes_sent
+            while (elapsed := time.monotonic() - began) < seconds:
+                assert pod.ip4 in name.resolve(shop.clients[0])
+                if elapsed > 4:  # Longer than a death takes.
+                    os.kill(shop.agents[shop.b].pid, signal.SIGCONT)
+                time.sleep(0.25)
+        finally:
+            os.kill(shop.agents[shop.b].pid, signal.SIGCONT)
+        assert site_of(shop.a).probes_sent > sent
+        assert "REACHABLE" in shop.a.run("ip", "neigh", "show", shop.b.ip4)
+    for node, agent in shop.agents.items():
+        assert "does not answer" not in agent.output()[logged[node] :]
 
 
 def test_a_group_that_needs_no_relay_has_no_tunnel(shop):

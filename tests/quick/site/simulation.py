@@ -1,5 +1,7 @@
 """A group's agents on simulated time, joined by links that a test can cut."""
 
+import random
+
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
 from edgeproxy.site.members import roster_of
@@ -25,6 +27,8 @@ class Simulation:
         for name, peers in self.peers.items():
             peers.follow(self.rosters[name], {})
         self.cuts, self.down, self.broken_relays = set(), set(), set()
+        self.without_tunnel = set()
+        self.loss, self._chance = 0, random.Random(1)  # Of each packet, on each link that it crosses.
         self.now, self.most_sent = 0, 0
         self._outcomes = {name: {} for name in self.peers}
         self.run(3)
@@ -61,19 +65,25 @@ class Simulation:
         peers = self.peers[name]
         peers.judge(self._outcomes[name], {})
         probes, sent = peers.schedule.take(peers.now), peers.messages()
-        self.most_sent = max(self.most_sent, len(probes) + len(sent))
+        self.most_sent = max(self.most_sent, sum(probe.copies for probe in probes) + len(sent))
         for message in sent:
             self._deliver(message)
         self._outcomes[name] = {
             probe: Outcome.ANSWER
             for probe in probes
             if (self.carries if probe.in_tunnel else self._linked)(name, probe.node)
-        }
+            and any(self._survives(4 if probe.in_tunnel else 2) for _ in range(probe.copies))
+        } | {probe: None for probe in probes if probe.in_tunnel and name in self.without_tunnel}
+
+    def _survives(self, links):
+        return self._chance.random() < (1 - self.loss) ** links
 
     def _deliver(self, message):
         first, middle, last = message.route
         for sender, receiver in ((first, middle), (middle, last)):
             if receiver.name not in self.peers or not self._linked(sender.name, receiver.name):
+                return
+            if not self._survives(1):
                 return
             by_number = {each.identity.number: each for each in message.route}
             assert (

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgeproxy.site.peers.group import MAX_SEARCHES, WITNESSES
-from edgeproxy.site.probes import NODES, TICK_SECONDS
+from edgeproxy.site.peers.group import COPIES, MAX_SEARCHES, WITNESSES
+from edgeproxy.site.probes import LARGE_GROUP, TICK_SECONDS
 from tests.quick.site.simulation import Simulation
 
 PHASES = pytest.mark.parametrize("phase", [0, TICK_SECONDS])
@@ -99,4 +99,4 @@ def test_traffic_stays_bounded_when_half_of_200_nodes_die():
     group.down = set(group.names[100:])
     group.run(30)
     assert sum(peer.dead for peer in group.peers["n0"].by_name.values()) == 100
-    assert group.most_sent <= NODES.batch + MAX_SEARCHES * (WITNESSES + 1)
+    assert group.most_sent <= 2 * LARGE_GROUP.batch + MAX_SEARCHES * (WITNESSES + 1) * COPIES

@@ -53,12 +53,12 @@ def test_asking_its_pods_does_not_delay_the_finding_of_a_dead_node(answered_for)
     for pods in (None, lambda: False):
         watcher = Watcher()
         watcher.verdicts(answered_for, Outcome.ANSWER, pods)
-        assert watcher.verdicts(5, Outcome.SILENCE, pods).index(True) == 2 + answered_for % 2
+        assert watcher.verdicts(5, Outcome.SILENCE, pods).index(True) == 3
 
 
 def test_it_dies_and_returns_with_its_pods():
     watcher = Watcher()
     watcher.verdicts(20, Outcome.NO_NEIGHBOUR, lambda: True)
-    assert watcher.verdicts(5, Outcome.NO_NEIGHBOUR, lambda: False)[-1]
+    assert watcher.verdicts(6, Outcome.NO_NEIGHBOUR, lambda: False)[-1]
     assert watcher.verdicts(2, Outcome.NO_NEIGHBOUR, lambda: True) == [True, True]
     assert not watcher.verdicts(8, Outcome.NO_NEIGHBOUR, lambda: True)[-1]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from edgeproxy.site.probes import ENDPOINTS, FORGET, NODES, TICK_SECONDS, Outcome, Probe, Schedule
+from edgeproxy.site.probes import ENDPOINTS, LARGE_GROUP, TICK_SECONDS, Outcome, Probe, Schedule
 
 OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.RESET, "n": Outcome.NO_NEIGHBOUR, ".": Outcome.SILENCE}
 
@@ -13,14 +13,24 @@ OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.RESET, "n": Outcome.NO_NEIGHBOUR, 
         ("." * 100, False),  # It has never answered.
         ("a..", False),
         ("a..a..a..", False),
+        ("a.a...", True),  # One miss is no lossy link.
+        ("a.a.a......", False),
+        ("a.a.a.......", True),
+        ("a.a." + "a" * 30 + "...", True),
+        ("a.." + "a" * 100 + "......", False),  # A run of misses is remembered for longer.
+        ("a.." + "a" * 120 + "...", True),
+        ("ana", False),
+        ("annn", True),
+        ("n", False),
         ("a...", True),
         ("a" + "." * 100, True),
         ("r", True),
         ("ar", True),
         ("n..n..n", True),
-        ("n" + "." * FORGET, False),  # Back, behind its firewall.
+        ("nn" + "." * LARGE_GROUP.forget, False),  # Back, behind its firewall.
         ("a...aa", True),
-        ("a...aa.aa", True),
+        ("a...aa.a", False),
+        ("a...aa...aa", True),
         ("a...aaa", False),
         ("a...aaa...aaa", True),  # It flaps, and must do better.
         ("a...aaa...aaaaaa", False),
@@ -30,7 +40,7 @@ OUTCOMES = {"a": Outcome.ANSWER, "r": Outcome.RESET, "n": Outcome.NO_NEIGHBOUR, 
 def test_verdicts(history, dead):
     probe = Probe("node", "192.0.2.1")
     for now, letter in enumerate(history):
-        probe.record(OUTCOMES[letter], NODES.fall, now)
+        probe.record(OUTCOMES[letter], LARGE_GROUP, now)
     assert probe.dead == dead
 
 
@@ -65,7 +75,7 @@ def test_many_ports_are_probed_no_faster_and_the_dead_do_not_wait_for_them():
 
 
 def test_an_answer_counts_however_late_and_an_unsent_probe_does_not():
-    schedule, probe = Schedule(NODES), Probe("node", "192.0.2.1", answered=True)
+    schedule, probe = Schedule(LARGE_GROUP), Probe("node", "192.0.2.1", answered=True)
     schedule.add(probe)
     for now in range(20):
         schedule.take(now)
