@@ -64,6 +64,7 @@ class Dataplane:
 
     async def run(self) -> None:
         """One turn as leader, after `open`."""
+        self._planner.follow_setup()  # DNS's first check finds pods' links by it, before the first pass.
         await run_together(
             {
                 "node rules": self._node.run(self.backend_name),
