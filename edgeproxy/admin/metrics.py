@@ -65,6 +65,7 @@ def _rules(dataplane: Dataplane) -> Iterator[Metric]:
     yield _gauge("frontends", "Addresses and ports that are programmed.", dataplane.frontend_count)
     yield _histogram("sync_duration_seconds", "Time to write one batch of changes.", stats.sync_seconds)
     yield _counter("sync_failures", "Writes that the kernel refused.", stats.failures)
+    yield _counter("refused_updates", "Updates that failed, and became rewrites.", dataplane.refused_updates)
     yield _gauge("sync_pending_seconds", "How long the oldest change has waited.", dataplane.stuck_seconds())
     yield _gauge(
         "last_sync_timestamp_seconds", "When the kernel was last known to be right.", stats.last_sync

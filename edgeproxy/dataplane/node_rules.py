@@ -67,7 +67,6 @@ class NodeRules:
         await run_together(
             {
                 "dns path": self.dns.run(),
-                "health-checks": self.health_checks.run(),
                 "localhost": self._localhost.run(),
                 "firewall": self._keep_firewall(backend_name),
             }

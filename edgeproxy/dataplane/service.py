@@ -23,7 +23,8 @@ class Dataplane:
         self._config, self._wakeup, self._checker = context.config.proxy, Wakeup(), PathChecker()
         self._planner = planner = Planner(context, self._wakeup)
         self.dns = DnsPath(context, host, lambda: planner.setup, self._checker, self._wakeup)
-        self._node = NodeRules(context, host, self.dns, HealthChecks(context, lambda: self.healthy))
+        self.health_checks = HealthChecks(context, lambda: self.healthy)
+        self._node = NodeRules(context, host, self.dns, self.health_checks)
         self._sweeper = Sweeper(context, host, planner.claims.holders)
         self._sync = sync = Sync(context, planner, self._node, self._sweeper, self._wakeup, Timings())
         self.stats, self.progress, self.kernel_agrees = sync.stats, sync.progress, sync.kernel_agrees
@@ -69,6 +70,7 @@ class Dataplane:
             {
                 "node rules": self._node.run(self.backend_name),
                 "sync": self._sync.run(),
+                "health-checks": self.health_checks.run(),
                 "conntrack": self._sweeper.run(self.progress.tried),
             }
         )
