@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -143,14 +143,19 @@ class Node(Host):
         for other in (self.lab.router, *self._lan_peers()):
             other.ip(f"neigh flush to {self.ip4}", f"neigh flush to {self.ip6}")
 
-    def start_agent(self, *flags: str | Path, env: Mapping[str, str] | None = None) -> Process:
+    def start_agent(
+        self,
+        *flags: str | Path,
+        env: Mapping[str, str] | None = None,
+        program: Sequence[str | Path] = (sys.executable, "-m", "edgeproxy"),
+    ) -> Process:
         """The agent gets an empty resolv.conf and CNI folder of the lab's, never the machine's."""
         own = ("--node-name", self.name, "--state-dir", self.state_dir)
         defaults = {
             "EDGEPROXY_RESOLV_CONF": str(self.lab.folder / "resolv.conf"),
             "EDGEPROXY_CNI_RESULTS": str(self.lab.folder / f"{self.name}-cni"),
         }
-        command = (sys.executable, "-m", "edgeproxy", "run", *own, *flags)
+        command = (*program, "run", *own, *flags)
         return self.start("agent", *command, env={**defaults, **(env or {})})
 
 
