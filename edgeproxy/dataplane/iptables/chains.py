@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import Action, Balance, Frontend, Masquerade, Target, Verdict, Vip
+from edgeproxy.dataplane.model import Balance, Frontend, Masquerade, Target, Verdict, Vip
+from edgeproxy.dataplane.slots import BLOCK, blocks, is_large
 
 Chains: TypeAlias = dict[str, list[str]]  # Each chain's rules, without "-A NAME ".
 
@@ -67,6 +68,7 @@ def _entry(vip: Vip) -> str:
 
 
 def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) -> Chains:
+    """Those of a large frontend lead on to its `block_chains`."""
     entry = _entry(frontend.vip)
     rules = [f"{_FROM_NODE} -j RETURN"] if frontend.ignores_node else []
     chains = {entry: rules}
@@ -75,16 +77,17 @@ def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) 
         chains[guard] = [*(f"-s {cidr} -j RETURN" for cidr in frontend.allowed_sources), f"-j {DROP}"]
         rules.append(f"-j {guard}")
     if frontend.outside is None:
-        rules += _action_rules(frontend, frontend.action, chains, marks)
+        rules += _action_rules(frontend, False, chains, marks)
     else:
         inside = entry.replace("-F-", "-I-")
-        chains[inside] = _action_rules(frontend, frontend.action, chains, marks)
+        chains[inside] = _action_rules(frontend, False, chains, marks)
         rules += [f"{match} -g {inside}" for match in (*(f"-s {cidr}" for cidr in pod_cidrs), _FROM_NODE)]
-        rules += _action_rules(frontend, frontend.outside, chains, marks)
+        rules += _action_rules(frontend, True, chains, marks)
     return chains
 
 
-def _action_rules(frontend: Frontend, action: Action, chains: Chains, marks: Marks) -> list[str]:
+def _action_rules(frontend: Frontend, outside: bool, chains: Chains, marks: Marks) -> list[str]:
+    action = frontend.outside if outside and frontend.outside else frontend.action
     if not isinstance(action, Balance):
         # Returning from a ClusterIP's chain would meet the rule that refuses its undefined ports.
         ignore = "ACCEPT" if frontend.is_cluster_ip else "RETURN"
@@ -95,19 +98,64 @@ def _action_rules(frontend: Frontend, action: Action, chains: Chains, marks: Mar
         Masquerade.UNLESS_POD: [f"-j {UNLESS_POD}"],
         Masquerade.FROM_NODE: [f"{_FROM_NODE} {mark_for_masquerade(marks)}"],
     }[action.masquerade]
-    picks = []
-    for index, target in enumerate(action.targets):
-        left = len(action.targets) - index
-        chance = f"-m statistic --mode random --probability {1 / left:.10f} " if left > 1 else ""
+    if not is_large(action.targets):
+        recalls, picks = _target_rules(frontend, action, action.targets, chains, marks)
+        return rules + recalls + picks
+    recalls, picks = [], []
+    for index, block in enumerate(blocks(size := len(action.targets))):
+        recall, pick = _block_names(frontend.vip, outside, index)
+        recalls.append(f"-j {recall}")
+        picks.append(f"{_chance(len(block), size - block.start)}-j {pick}")
+    return rules + recalls * bool(action.affinity_seconds) + picks
+
+
+def block_chains(
+    frontend: Frontend, outside: bool, slots: Sequence[Target], index: int, marks: Marks
+) -> Chains:
+    """One block of a large frontend's slots. There are none past the last slot."""
+    action, targets = (
+        frontend.outside if outside else frontend.action,
+        slots[index * BLOCK : (index + 1) * BLOCK],
+    )
+    if not (targets and isinstance(action, Balance)):
+        return {}
+    chains: Chains = {}
+    rules = _target_rules(frontend, action, targets, chains, marks, outside)
+    names = _block_names(frontend.vip, outside, index)
+    return chains | {name: lines for name, lines in zip(names, rules, strict=True) if lines}
+
+
+def _block_names(vip: Vip, outside: bool, index: int) -> tuple[str, str]:
+    digest = _digest(*vip, outside, index)
+    return f"{PREFIX}R-{digest}", f"{PREFIX}B-{digest}"
+
+
+def _chance(share: int, left: int) -> str:
+    return f"-m statistic --mode random --probability {share / left:.10f} " if share < left else ""
+
+
+def _target_rules(
+    frontend: Frontend,
+    action: Balance,
+    targets: Sequence[Target],
+    chains: Chains,
+    marks: Marks,
+    *apart: object,
+) -> tuple[list[str], list[str]]:
+    """The rules that return a client to its endpoint, and those that pick one at random.
+
+    A target that needs a chain of its own gets it in `chains`, under a name that includes `apart`.
+    """
+    recalls, picks = [], []
+    protocol = f"-p {frontend.vip.protocol} "
+    for index, target in enumerate(targets):
+        chance = _chance(1, len(targets) - index)
         host = f"[{target.address}]" if frontend.vip.family == 6 else target.address
-        protocol, translate = (
-            f"-p {frontend.vip.protocol} ",
-            f"-j DNAT --to-destination {host}:{target.port}",
-        )
+        translate = f"-j DNAT --to-destination {host}:{target.port}"
         if not (action.affinity_seconds or target.hop):
             picks.append(protocol + chance + translate)
             continue
-        own = f"{PREFIX}T-{_digest(*frontend.vip, target.address, target.port, target.hop)}"
+        own = f"{PREFIX}T-{_digest(*frontend.vip, target.address, target.port, target.hop, *apart)}"
         chains[own] = [*_hop_rules(target, marks), protocol + translate]
         picks.append(f"{chance}-j {own}")
         if action.affinity_seconds:
@@ -117,8 +165,8 @@ def _action_rules(frontend: Frontend, action: Action, chains: Chains, marks: Mar
             )
             recent = f"-m recent --name {PREFIX}{clients}"
             chains[own].insert(0, f"{recent} --set")
-            rules.append(f"{recent} --rcheck --seconds {action.affinity_seconds} --reap -j {own}")
-    return rules + picks
+            recalls.append(f"{recent} --rcheck --seconds {action.affinity_seconds} --reap -j {own}")
+    return recalls, picks
 
 
 def _hop_rules(target: Target, marks: Marks) -> list[str]:

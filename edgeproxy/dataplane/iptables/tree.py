@@ -1,6 +1,6 @@
 """All Service chains of the nat table, and which of them a change touches. No I/O.
 
-iptables can only walk a list. So vips hang in a tree, two levels of sixteen branches by the low bits of the
+iptables can only walk a list. So VIPs hang in a tree, two levels of sixteen branches by the low bits of the
 address, or by ranges of a NodePort: at 5,000 Services a packet meets some 40 rules.
 """
 
@@ -14,7 +14,8 @@ from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.iptables import chains
 from edgeproxy.dataplane.iptables.chains import PREFIX, Chains
 from edgeproxy.dataplane.marks import DEFAULT_MARKS, Marks
-from edgeproxy.dataplane.model import HOP_LINK, Change, Frontend
+from edgeproxy.dataplane.model import HOP_LINK, Balance, Change, Frontend, Target, Vip
+from edgeproxy.dataplane.slots import BLOCK, blocks, difference, is_large, reassign
 
 SERVICES, POSTROUTING = f"{PREFIX}SERVICES", f"{PREFIX}POSTROUTING"
 _ADDRESSES, _NODE_PORTS, _HAIRPINS = f"{PREFIX}ADDR", f"{PREFIX}PORT", f"{PREFIX}HAIRPIN"
@@ -29,9 +30,9 @@ class Tree:
         self._family, self._marks = family, marks
         self._pod_cidrs = pod_cidrs
         self._frontend_chains: Chains = {}
-        self._branches: dict[str, Counter[str]] = {
-            root: Counter() for root in _ROOTS
-        }  # Rules, and their users.
+        # Each branch's rules, with how many frontends or targets need each.
+        self._branches: dict[str, Counter[str]] = {root: Counter() for root in _ROOTS}
+        self._slots: dict[tuple[Vip, bool], list[Target]] = {}  # Of large frontends, by VIP and `outside`.
 
     def all_chains(self) -> Chains:
         loopback = "::1/128" if self._family == 6 else "127.0.0.0/8"
@@ -52,8 +53,15 @@ class Tree:
 
     def chains_of(self, frontend: Frontend) -> Chains:
         """Its own, and those on the way to them."""
-        way = {name: self._branch(name) for path in self._paths(frontend) for name, _ in path}
-        return way | chains.frontend_chains(frontend, self._pod_cidrs, self._marks)
+        hairpins = self._hairpins(each for balance in frontend.balances() for each in balance.targets)
+        way = {name for path in self._paths(frontend) + hairpins for name, _ in path}
+        found = {name: self._branch(name) for name in way}
+        for outside in (False, True):
+            if is_large(targets := _targets(frontend, outside)):
+                slots = self._slots.get((frontend.vip, outside), ())
+                written = slots if set(slots) == set(targets) else targets
+                found |= self._blocks(frontend, outside, written, range(len(blocks(len(targets)))))
+        return found | chains.frontend_chains(frontend, self._pod_cidrs, self._marks)
 
     def apply(self, changes: Iterable[Change]) -> tuple[Chains, list[str]]:
         """Return the chains to write, and those to delete."""
@@ -61,19 +69,28 @@ class Tree:
         deleted: list[str] = []
         touched: set[str] = set()
         for old, new in changes:
-            after = chains.frontend_chains(new, self._pod_cidrs, self._marks) if new else {}
-            for name in (
-                chains.frontend_chains(old, self._pod_cidrs, self._marks).keys() - after.keys() if old else ()
-            ):
+            before, after = (
+                chains.frontend_chains(each, self._pod_cidrs, self._marks) if each else {}
+                for each in (old, new)
+            )
+            gone, added = (self._paths(each) if each else [] for each in (old, new))
+            for outside in (False, True):
+                went, came = difference(_targets(old, outside), _targets(new, outside))
+                gone += self._hairpins(went)
+                added += self._hairpins(came)
+                if is_large(_targets(old, outside)) or is_large(_targets(new, outside)):
+                    old_blocks, new_blocks = self._changed_blocks(old, new, outside, went, came)
+                    before |= old_blocks
+                    after |= new_blocks
+            for name in before.keys() - after.keys():
                 deleted.append(name)
                 del self._frontend_chains[name]
             written |= {
                 name: rules for name, rules in after.items() if self._frontend_chains.get(name) != rules
             }
             self._frontend_chains |= after
-            for step, frontend in ((1, new), (-1, old)):
-                for path in self._paths(frontend) if frontend else ():
-                    touched.update(name for name, rule in path if self._count(name, rule, step))
+            for step, paths in ((1, added), (-1, gone)):
+                touched.update(name for path in paths for name, rule in path if self._count(name, rule, step))
         for name in touched:
             if self._branches[name] or name in _ROOTS:
                 written[name] = self._branch(name)
@@ -81,6 +98,34 @@ class Tree:
                 deleted.append(name)
                 del self._branches[name]
         return written, deleted
+
+    def _changed_blocks(
+        self,
+        old: Frontend | None,
+        new: Frontend | None,
+        outside: bool,
+        went: list[Target],
+        came: list[Target],
+    ) -> tuple[Chains, Chains]:
+        """The chains of the blocks that a change touches, before it and after."""
+        before = self._slots.pop((old.vip, outside), []) if old else []
+        after = list(targets) if is_large(targets := _targets(new, outside)) else []
+        changed: Iterable[int] = range(max(len(before), len(after)))
+        if old and new and before and after and _affinity(old, outside) == _affinity(new, outside):
+            after = before.copy()
+            changed = [*reassign(after, went, came), *range(len(after), len(before))]
+        if new and after:
+            self._slots[new.vip, outside] = after
+        indexes = {slot // BLOCK for slot in changed}
+        return self._blocks(old, outside, before, indexes), self._blocks(new, outside, after, indexes)
+
+    def _blocks(
+        self, frontend: Frontend | None, outside: bool, slots: Sequence[Target], indexes: Iterable[int]
+    ) -> Chains:
+        found: Chains = {}
+        for index in indexes:
+            found |= chains.block_chains(frontend, outside, slots, index, self._marks) if frontend else {}
+        return found
 
     def _count(self, chain: str, rule: str, step: int) -> bool:
         """Return whether the rule came or went."""
@@ -104,19 +149,27 @@ class Tree:
             paths.append(self._by_address(_ADDRESSES, vip.address, f"-d {vip.address} -j {chains.REFUSE}"))
         if frontend.is_gateway:  # As a branch is sorted, this comes ahead of its ports.
             paths.append([(_NODE_PORTS, f"-d {vip.address} -j RETURN")])
-        for own in {
-            each.address for balance in frontend.balances() for each in balance.targets if each.local
-        }:
-            paths.append(
-                self._by_address(
-                    _HAIRPINS, own, f"-s {own} -d {own} {chains.mark_for_masquerade(self._marks)}"
-                )
-            )
         return paths
+
+    def _hairpins(self, targets: Iterable[Target]) -> list[_Path]:
+        mark = chains.mark_for_masquerade(self._marks)
+        own = [each.address for each in targets if each.local]
+        return [self._by_address(_HAIRPINS, each, f"-s {each} -d {each} {mark}") for each in own]
 
     def _by_address(self, root: str, address: str, rule: str) -> _Path:
         low = IPv6Address(address).packed[-1] if self._family == 6 else int(address.rpartition(".")[2])
         return _with_leaf_rule(_address_way(self._family, root, low), rule)
+
+
+def _targets(frontend: Frontend | None, outside: bool) -> tuple[Target, ...]:
+    action = frontend and (frontend.outside if outside else frontend.action)
+    return action.targets if isinstance(action, Balance) else ()
+
+
+def _affinity(frontend: Frontend, outside: bool) -> object:
+    """All that a block's rules depend on, besides its VIP and its targets."""
+    action = frontend.outside if outside else frontend.action
+    return frontend.service, frontend.port_name, isinstance(action, Balance) and action.affinity_seconds
 
 
 @cache

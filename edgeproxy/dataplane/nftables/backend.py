@@ -27,78 +27,79 @@ prefix, `/addresses`, `/node-ports` and the maps that `_inherit_ids` reads must 
 import itertools
 import re
 import socket
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from edgeproxy.cluster.records import FAMILIES, Family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
-from edgeproxy.dataplane.nftables import elements, endpoint_ids, host_rules, layout, requests
-from edgeproxy.dataplane.nftables.elements import Generation
+from edgeproxy.dataplane.nftables import elements, host_rules, layout, requests, sets
+from edgeproxy.dataplane.nftables.elements import Generation, Transaction
+from edgeproxy.dataplane.nftables.endpoint_ids import ID_BYTES
 from edgeproxy.dataplane.nftables.events import ForeignChanges
 from edgeproxy.dataplane.nftables.layout import Layout
 from edgeproxy.dataplane.nftables.library import ANCHOR_SET, Nft
+from edgeproxy.runtime.tasks import check_cancelled
 
 _GENERATION = re.compile(r"g(\d{1,9})/")
-_UDP_VIP = re.compile(r"(?:([0-9a-f.:]+) \. )?udp \. (\d+) :")
-_TABLES = (layout.TABLE, host_rules.TABLE)
-_TRIAL_BATCH = 100  # Frontends.
+_HOP_SET = re.compile(r"g\d+/hop/(0x[0-9a-f]{1,8})")
+_TRIAL_TABLE = "edgeproxy-trial"
+_TABLES = (layout.TABLE, host_rules.TABLE, _TRIAL_TABLE)
 
 
 class NftablesBackend:
     drift_check_seconds = 0.5
     drift_check_blocks = False  # It only reads a socket that is nearly always empty.
 
-    def __init__(self, family: Family, nft: Nft, foreign: ForeignChanges, marks: Marks) -> None:
+    def __init__(
+        self, family: Family, nft: Nft, writer: sets.ElementWriter, foreign: ForeignChanges, marks: Marks
+    ) -> None:
         self._family, self._marks = family, marks
         self._domain = _domain(family)
-        self._nft, self._foreign = nft, foreign
+        self._nft, self._writer, self._foreign = nft, writer, foreign
         self._watched: set[str] = set()
-        self._live = Generation(Layout(family, 0, marks), endpoint_ids.EndpointIds())
+        self._live = self._generation(0)
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         taken = (
             int(found[1]) for name in itertools.chain(*self._objects()) if (found := _GENERATION.match(name))
         )
-        following = Layout(self._family, 1 + max(taken, default=0), self._marks)
+        self._live = self._generation(0)  # What was known of the old one is in doubt, and takes memory.
+        fresh = self._generation(1 + max(taken, default=0))
+        following = fresh.layout
         try:
             # This comes first: it goes over a socket of its own, so it would pass for someone else's change.
             requests.add_verdict_maps(self._domain, layout.TABLE, following.verdict_maps())
             self._watch(layout.TABLE)
-            chains, sets = (
+            chains, maps = (
                 [name for name in names if not name.startswith(following.prefix)] for names in self._objects()
             )
-            fresh = Generation(following, self._inherit_ids(sets, frontends))
-            self._change(fresh.layout.skeleton(pod_cidrs))
-            for transaction in fresh.transactions((None, frontend) for frontend in frontends):
-                self._change(transaction)
-            self._switch_to(fresh.layout)
+            self._inherit_ids(fresh, maps, frontends)
+            self._change(following.skeleton(pod_cidrs))
+            self._apply(fresh, [(None, frontend) for frontend in frontends])
+            self._switch_to(following)
         except BackendError:  # Retries must not pile up half-built generations.
             self._delete(
                 *([name for name in names if name.startswith(following.prefix)] for names in self._objects())
             )
             raise
         self._live = fresh
-        vips = {
-            vip
-            for name in sets
-            if name.endswith(("/addresses", "/node-ports"))
-            for vip in self._udp_vips(name)
-        }
-        self._delete(chains, sets)
+        vips = self._udp_vips(maps)
+        self._delete(chains, maps)
         return vips
 
     def update(self, changes: Sequence[Change]) -> None:
         # Before Linux 6.2 a chain cannot be deleted just after the element that named it, so a picker
         # waits until it is unused both before and after an update.
         idle = set(self._live.unused_pickers())
-        for transaction in self._live.transactions(changes):
-            self._change(transaction)
+        self._apply(self._live, changes)
         for picker in idle.intersection(self._live.unused_pickers()):
             with suppress(BackendError):
-                self._change(self._live.layout.delete_picker(picker))
+                self._change(self._live.deletion_of(picker))
                 self._live.forget(picker)
 
     def write_host_rules(self, rules: HostRules) -> None:
@@ -114,7 +115,7 @@ class NftablesBackend:
 
     def rewrites_ports(self) -> bool:
         """Recent kernels forbid it in a user namespace."""
-        table = f"{self._live.layout.ip} edgeproxy-trial"
+        table = f"{self._live.layout.ip} {_TRIAL_TABLE}"
         try:
             self._nft.change(table, f"table {table} {{ chain trial {{ udp dport set 1; }}; }}", dry=True)
         except BackendError:
@@ -122,25 +123,31 @@ class NftablesBackend:
         return True
 
     def try_out(self, frontends: Collection[Frontend]) -> None:
-        pending = list(frontends)
-        for start in range(0, max(1, len(pending)), _TRIAL_BATCH):
-            trial = Layout(self._family, 0, self._marks, "edgeproxy-trial")
-            script = trial.skeleton(())
-            if not pending:  # Learn now, and not at the first Service, that this kernel lacks a feature.
-                script += "".join(map(trial.add_picker, layout.SAMPLE_PICKERS))
-            changes = ((None, frontend) for frontend in pending[start : start + _TRIAL_BATCH])
-            script += "".join(Generation(trial, endpoint_ids.EndpointIds()).transactions(changes))
-            self._nft.change(trial.table, script + trial.hooks(), dry=True)
+        trial = self._generation(0, _TRIAL_TABLE)
+        table, skeleton = trial.layout.table, trial.layout.skeleton(())
+        if not frontends:  # Learn now, and not at the first Service, that this kernel lacks a feature.
+            pickers = "".join(itertools.chain(*map(trial.layout.add_picker, layout.SAMPLE_PICKERS)))
+            self._nft.change(table, skeleton + pickers + trial.layout.hooks(), dry=True)
+            return
+        # These take several transactions, so they are really written, to a table that no packet meets.
+        requests.delete_table(self._domain, _TRIAL_TABLE)
+        try:
+            requests.add_verdict_maps(self._domain, _TRIAL_TABLE, trial.layout.verdict_maps())
+            self._nft.change(table, skeleton)
+            self._apply(trial, [(None, frontend) for frontend in frontends])
+        finally:
+            requests.delete_table(self._domain, _TRIAL_TABLE)
 
     def holds(self, frontends: Collection[Frontend]) -> bool:
-        """Listing would load a whole map. But adding fails if a value differs, and deleting if it is gone."""
-        live = self._live.layout
+        """A map can only be read whole. But adding fails if a value differs, and deleting if it is gone."""
         try:
-            for expected in map(self._live.elements, frontends):
-                for verb in ("add", "delete"):
-                    self._nft.change(
-                        self._table, live.declare(expected) + elements.script(live, verb, expected), dry=True
-                    )
+            for adding in self._live.expected(frontends):
+                deleting = Transaction()
+                for name, members in adding.added.items():
+                    deleting.delete(name, members)
+                for each in (adding, deleting):
+                    check_cancelled()
+                    self._writer.change(self._domain, layout.TABLE, each, dry=True)
         except (BackendError, KeyError):  # KeyError: it has not been written yet.
             return False
         return self._foreign.intact(self._domain, layout.TABLE)
@@ -153,6 +160,19 @@ class NftablesBackend:
     def remove(self) -> list[str]:
         self._watched.clear()
         return remove_tables(self._family)
+
+    def _generation(self, number: int, table: str = layout.TABLE) -> Generation:
+        return Generation(
+            Layout(self._family, number, self._marks, table), partial(socket.inet_pton, self._domain)
+        )
+
+    def _apply(self, generation: Generation, changes: Sequence[Change]) -> None:
+        for step in generation.transactions(changes):
+            if isinstance(step, str):
+                self._nft.change(generation.layout.table, step)
+            else:
+                check_cancelled()
+                self._writer.change(self._domain, generation.layout.table_name, step)
 
     def _change(self, script: str) -> None:
         self._nft.change(self._table, script)
@@ -169,34 +189,41 @@ class NftablesBackend:
 
     def _objects(self) -> tuple[list[str], list[str]]:
         """The chains, and the sets and maps, other than those that outlast generations."""
-        chains, sets = (
+        chains, maps = (
             requests.chain_names(self._domain, layout.TABLE),
             requests.set_names(self._domain, layout.TABLE),
         )
         lasting = (layout.AFFINITY_SET, ANCHOR_SET)
         return [name for name in chains if name not in layout.HOOKS], [
-            name for name in sets if name not in lasting
+            name for name in maps if name not in lasting
         ]
 
-    def _list_map(self, name: str) -> str:
-        with suppress(BackendError):
-            return self._nft.list_map(self._table, name)
-        return ""
+    def _udp_vips(self, maps: list[str]) -> set[Vip]:
+        vips = set()
+        for name in maps:
+            if name.endswith(("/addresses", "/node-ports")):
+                with suppress(BackendError, ValueError):  # Someone may have put another map under that name.
+                    for key, _ in sets.read(self._domain, layout.TABLE, name):
+                        address, protocol, port = elements.split_key(key)
+                        if protocol == socket.IPPROTO_UDP:
+                            text = socket.inet_ntop(self._domain, address) if address else ""
+                            vips.add(Vip(self._family, text, "udp", port))
+        return vips
 
-    def _udp_vips(self, name: str) -> list[Vip]:
-        found = _UDP_VIP.findall(self._list_map(name))
-        return [Vip(self._family, address, "udp", int(port)) for address, port in found]
-
-    def _inherit_ids(self, sets: list[str], frontends: Collection[Frontend]) -> endpoint_ids.EndpointIds:
-        inherited: dict[tuple[str, str], list[str]] = {}
-        for name in sets:
-            if "-sticky-" in name and name.count("/") == 1:
-                for place, found in endpoint_ids.parse_listing(self._list_map(name)).items():
-                    inherited.setdefault(place, []).extend(found)
-        book = endpoint_ids.EndpointIds()
-        for frontend in frontends if inherited else ():
-            book.inherit(frontend, elements.vip_key(frontend.vip), inherited)
-        return book
+    def _inherit_ids(self, fresh: Generation, maps: list[str], frontends: Collection[Frontend]) -> None:
+        read = partial(sets.read, self._domain, layout.TABLE)
+        sticky = [name for name in maps if "-sticky-" in name]
+        marks: dict[bytes, int] = {}  # By endpoint ID.
+        for name in maps if sticky else ():
+            if found := _HOP_SET.fullmatch(name):
+                for key, _ in read(name):
+                    marks[key] = marks.get(key, 0) | int(found[1], 16)
+            elif name in sticky and name.endswith("/hops"):  # Earlier releases have a map of whole marks.
+                marks |= {key[-ID_BYTES:]: int.from_bytes(mark, sys.byteorder) for key, mark in read(name)}
+        to_targets = (each for name in sticky if name.count("/") == 1 for each in read(name))
+        fresh.inherit_ids(
+            frontends, to_targets, {key: self._marks.hop_of(mark) for key, mark in marks.items()}
+        )
 
     def _switch_to(self, fresh: Layout) -> None:
         try:
@@ -207,18 +234,19 @@ class NftablesBackend:
             ]
             self._change(fresh.delete(misfits, []) + fresh.hooks())
 
-    def _delete(self, chains: list[str], sets: list[str]) -> None:
+    def _delete(self, chains: list[str], maps: list[str]) -> None:
         """In two steps, for kernels before 6.2. What stays is unreachable, and goes with the next rewrite."""
         if chains or sets:
             with suppress(BackendError):
                 flush = "".join(f"flush chain {self._table} {name}\n" for name in chains)
-                self._change(flush + self._live.layout.delete([], sets))
+                self._change(flush + self._live.layout.delete([], maps))
                 self._change(self._live.layout.delete(chains, []))
 
 
 def open_backends(marks: Marks) -> dict[Family, Backend]:
-    nft, foreign = Nft(), ForeignChanges()
-    return {family: NftablesBackend(family, nft, foreign, marks) for family in FAMILIES}
+    nft, writer = Nft(), sets.ElementWriter()
+    foreign = ForeignChanges(writer.port)
+    return {family: NftablesBackend(family, nft, writer, foreign, marks) for family in FAMILIES}
 
 
 def remove_tables(family: Family) -> list[str]:

@@ -7,71 +7,58 @@ No I/O.
 """
 
 import random
-import re
-from collections import Counter
-from collections.abc import Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from edgeproxy.cluster.records import Key
-from edgeproxy.dataplane.model import Balance, Frontend, Target
+from edgeproxy.dataplane.model import Frontend, Target
 
-# The ids that the kernel holds, by the key of a VIP and the "address . port" of a target.
-Inherited: TypeAlias = Mapping[tuple[str, str], list[str]]
+ID_BYTES = 4
 
-_ELEMENT = re.compile(r"([^\s,{][^,{]*?) \. ([0-9a-f]+:[0-9a-f]+) : ([^\s,]+ \. \d+)")
+ServicePort: TypeAlias = tuple[Key, str, str]  # The Service, the port's name, and its protocol.
 
 
-def parse_listing(listing: str) -> dict[tuple[str, str], list[str]]:
-    """From a listed map: the ids at each VIP's key, for each "address . port"."""
-    found: dict[tuple[str, str], list[str]] = {}
-    for vip, number, target in _ELEMENT.findall(listing.partition("elements =")[2]):
-        found.setdefault((vip, target), []).append(number)
-    return found
+def port_of(frontend: Frontend) -> ServicePort:
+    return frontend.service, frontend.port_name, frontend.vip.protocol
 
 
 class EndpointIds:
     def __init__(self) -> None:
-        self._ids: dict[tuple[Key, str, str, Target], str] = {}
-        self._users: Counter[tuple[Key, str, str, Target]] = Counter()
-        self._taken: set[str] = set()
+        self._ids: dict[ServicePort, dict[Target, bytes]] = defaultdict(dict)
+        self._users: dict[bytes, int] = {}  # How many frontends use each ID.
 
-    def of(self, frontend: Frontend, target: Target) -> str:
-        return self._ids[_holder(frontend, target)]
+    def of(self, port: ServicePort, targets: Iterable[Target]) -> list[bytes]:
+        return list(map(self._ids.get(port, {}).__getitem__, targets))
 
-    def inherit(self, frontend: Frontend, vip_key: str, inherited: Inherited) -> None:
-        """Take over the ids that the kernel has, and with them every client's affinity."""
-        for balance in frontend.balances():
-            for target in balance.targets:
-                holder = _holder(frontend, target)
-                for number in inherited.get((vip_key, f"{target.address} . {target.port}"), ()):
-                    if holder not in self._ids and number not in self._taken:
-                        self._ids[holder] = number
-                        self._taken.add(number)
+    def inherit(self, port: ServicePort, target: Target, endpoint_id: bytes) -> None:
+        """It does nothing if either already has a partner."""
+        if endpoint_id not in self._users and target not in self._ids[port]:
+            self._ids[port][target], self._users[endpoint_id] = endpoint_id, 0
 
-    def count(self, frontend: Frontend, balance: Balance, step: int) -> list[str]:
-        """Return each target's ID, also if that was its last user."""
-        ids = []
-        for target in balance.targets:
-            holder = _holder(frontend, target)
-            if holder not in self._ids:
-                self._ids[holder] = self._draw()
-            ids.append(self._ids[holder])
-            self._users[holder] += step
-            if not self._users[holder]:
-                del self._users[holder]
-                self._taken.remove(self._ids.pop(holder))
-        return ids
+    def acquire(self, port: ServicePort, targets: Iterable[Target]) -> None:
+        ids, users = self._ids[port], self._users
+        for target in targets:
+            endpoint_id = ids.get(target) or ids.setdefault(target, self._unused())
+            users[endpoint_id] = users.get(endpoint_id, 0) + 1
 
-    def _draw(self) -> str:
-        # An ID travels as the first packet's priority. With its low four bits clear, queues treat it
-        # as they treat the default.
-        while (
-            number := f"{random.randrange(1, 0xFFFF):x}:{random.randrange(1, 0xFFF) << 4:x}"
-        ) in self._taken:
-            pass
-        self._taken.add(number)
-        return number
+    def release(self, port: ServicePort, targets: Iterable[Target]) -> None:
+        ids, users = self._ids[port], self._users
+        for target in targets:
+            users[ids[target]] -= 1
+            if not users[ids[target]]:
+                del users[ids.pop(target)]
+        if not ids:
+            del self._ids[port]
 
+    def _unused(self) -> bytes:
+        """An ID travels as the first packet's priority, which queues read as a traffic class, MAJOR:MINOR.
 
-def _holder(frontend: Frontend, target: Target) -> tuple[Key, str, str, Target]:
-    return frontend.service, frontend.port_name, frontend.vip.protocol, target
+        With its low four bits clear, they treat it as they treat the default. 0 and ffff are special.
+        """
+        while True:
+            number = random.getrandbits(28) << 4
+            endpoint_id = number.to_bytes(ID_BYTES, sys.byteorder)
+            if 0 < number >> 16 < 0xFFFF and number & 0xFFFF and endpoint_id not in self._users:
+                return endpoint_id

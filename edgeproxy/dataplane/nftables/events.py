@@ -23,7 +23,9 @@ _BUFFER_BYTES = 2 << 20  # Holds a busy half second of kube-proxy's or a network
 class ForeignChanges:
     """Both families share one, and one libnftables context, so that neither's writes count as foreign."""
 
-    def __init__(self) -> None:
+    def __init__(self, element_port: int) -> None:
+        """`element_port` is that of our other socket, which writes elements."""
+        self._element_port = element_port
         self._socket: socket.socket | None = None
         self._intact: set[tuple[int, str]] = set()  # (address family, table)
 
@@ -31,7 +33,7 @@ class ForeignChanges:
         """From now on. `touch` must make and delete a chain of the given name, over our own socket."""
         if self._socket is None:
             try:
-                self._socket = _subscribe(touch)
+                self._socket = _subscribe(touch, self._element_port)
             except OSError as error:
                 raise BackendError(f"cannot follow changes to nftables: {error.strerror}") from error
         self._read()
@@ -54,7 +56,7 @@ class ForeignChanges:
                 self._intact.clear()  # Too much happened to tell.
 
 
-def _subscribe(touch: Callable[[str], object]) -> socket.socket:
+def _subscribe(touch: Callable[[str], object], element_port: int) -> socket.socket:
     events = netlink.open_socket(NETLINK_NETFILTER)
     events.setblocking(False)
     with suppress(PermissionError):  # In a user namespace.
@@ -62,8 +64,8 @@ def _subscribe(touch: Callable[[str], object]) -> socket.socket:
     events.bind((0, 1 << _NFNLGRP_NFTABLES - 1))
     marker = f"marker-{events.getsockname()[0]}"
     touch(marker)
-    for port in {event.port for event in _events(events) if name_in(event.body, CHAIN_NAME) == marker}:
-        _ignore(events, port)
+    library_ports = {event.port for event in _events(events) if name_in(event.body, CHAIN_NAME) == marker}
+    _ignore(events, [*library_ports, element_port])
     return events
 
 
@@ -73,15 +75,16 @@ def _events(events: socket.socket) -> Iterator[netlink.Message]:
             yield from netlink.receive(events)
 
 
-def _ignore(events: socket.socket, port: int) -> None:
-    program = b"".join(
-        struct.pack("=HBBI", *instruction)
-        for instruction in (
-            (0x20, 0, 0, 12),  # Load nlmsg_pid, which classic BPF reads as big-endian.
-            (0x15, 0, 1, socket.htonl(port)),  # If it is ours,
-            (0x06, 0, 0, 0),  # drop the message;
-            (0x06, 0, 0, 0xFFFFFFFF),  # else keep all of it.
-        )
-    )
+def _ignore(events: socket.socket, ports: list[int]) -> None:
+    instructions = [(0x20, 0, 0, 12)]  # Load nlmsg_pid, which classic BPF reads as big-endian.
+    for port in ports:
+        instructions += [
+            (0x15, 0, 1, socket.htonl(port)),
+            (0x06, 0, 0, 0),
+        ]  # If it is ours, drop the message.
+    instructions.append((0x06, 0, 0, 0xFFFFFFFF))  # Else keep all of it.
+    program = b"".join(struct.pack("=HBBI", *each) for each in instructions)
     buffer = ctypes.create_string_buffer(program)
-    events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 4, ctypes.addressof(buffer)))
+    events.setsockopt(
+        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(instructions), ctypes.addressof(buffer))
+    )

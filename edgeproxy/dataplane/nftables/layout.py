@@ -5,13 +5,14 @@ docs/architecture.md draws the packet path, and docs/machines.md lists what old 
 nft cannot take.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from ipaddress import collapse_addresses, ip_network
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.marks import Marks, all_but, bits_of
 from edgeproxy.dataplane.model import Masquerade
+from edgeproxy.dataplane.slots import BLOCK, blocks
 
 TABLE = "edgeproxy"
 AFFINITY_SET = "affinity"
@@ -23,11 +24,11 @@ HOOKS = {"prerouting": -110, "output": -110, "postrouting": 90}
 # A frontend's N targets fill the *slots* 0 to N-1, and each new flow takes a random slot. The slot's number
 # is put in the packet's priority, the one scratch field that no network plugin uses, and looked up from
 # there. A direct lookup would need a plain integer in a map's key, and the host's nft 0.9.8 aborts on that.
-_FIRST_SLOT = 0xED9E0000  # A traffic class that nobody is likely to have made.
+FIRST_SLOT = 0xED9E0000  # A traffic class that nobody is likely to have made.
 
 
-def slot_key(slot: int) -> str:
-    return "{:x}:{:x}".format(*divmod(_FIRST_SLOT + slot, 1 << 16))
+def _slot_key(slot: int) -> str:
+    return "{:x}:{:x}".format(*divmod(FIRST_SLOT + slot, 1 << 16))
 
 
 _HOP = "hop"
@@ -43,6 +44,11 @@ def nft_family(family: Family) -> str:
 def hop_set(bit: int) -> str:
     """The set of the endpoint IDs whose hop has this bit in its mark. The name lacks the generation."""
     return f"{_HOP}/{bit:#x}"
+
+
+def slot_map(stem: str, block: int) -> str:
+    """The map from one block of slots to endpoint IDs."""
+    return f"{stem}/slots-{block}"
 
 
 class Picker(NamedTuple):
@@ -63,6 +69,15 @@ class Picker(NamedTuple):
     def uses_ids(self) -> bool:
         return bool(self.affinity_seconds or self.hops)
 
+    @property
+    def sharing(self) -> "Picker":
+        """Pickers that agree in this share their maps, so a frontend passes between them without moving.
+
+        Large ones do so whatever their size. Small ones do not, because adding an element costs the kernel
+        time for each rule that uses the map.
+        """
+        return self._replace(size=0) if self.size > BLOCK else self
+
 
 # Between them, these use every kind of rule that a picker can have.
 SAMPLE_PICKERS = [
@@ -78,7 +93,7 @@ class Layout:
     def __init__(self, family: Family, generation: int, marks: Marks, table: str = TABLE) -> None:
         self.marks = marks
         self.ip = nft_family(family)
-        self.table = f"{self.ip} {table}"
+        self.table_name, self.table = table, f"{self.ip} {table}"
         self.prefix = f"g{generation}/"
         self._loopback = "::1" if family == 6 else "127.0.0.0/8"
         self._port_key = port = "meta l4proto . th dport"
@@ -159,7 +174,7 @@ class Layout:
                     goto {g}services
                 }}
                 chain {g}postrouting {{
-                    meta priority & ffff:0 == {slot_key(0)} meta priority set none
+                    meta priority & ffff:0 == {_slot_key(0)} meta priority set none
                     meta mark & {masquerade} != 0 ct status dnat meta mark set meta mark ^ {masquerade} masquerade fully-random
                     ct status dnat {ip} saddr . {ip} daddr @{g}hairpins masquerade fully-random
                 }}
@@ -176,9 +191,10 @@ class Layout:
         )
 
     def name(self, picker: Picker) -> str:
+        """That of the chain where a flow enters it."""
         return "".join(
             (
-                f"{self.prefix}pick-{picker.size}",
+                f"{self.prefix}pick-{picker.size or 'many'}",
                 "-node-port" if picker.node_port else "",
                 "-outside" if picker.outside else "",
                 f"-masquerade-{picker.masquerade.value}",
@@ -187,62 +203,71 @@ class Layout:
             )
         )
 
-    def add_picker(self, picker: Picker) -> str:
-        name, ip = self.name(picker), self.ip
+    def stem(self, picker: Picker) -> str:
+        """The name of the map that leads to its targets. Its other maps' and chains' names begin with it."""
+        return self.name(picker.sharing)
+
+    def chains(self, picker: Picker) -> list[str]:
+        stem = self.stem(picker)
+        recalls = [
+            f"{stem}/recall-{n}" for n in range(len(blocks(picker.size)) if picker.affinity_seconds else 0)
+        ]
+        return [self.name(picker), *recalls, *[f"{stem}/deliver"] * picker.uses_ids]
+
+    def maps(self, picker: Picker) -> list[str]:
+        stem = self.stem(picker)
+        return [stem, *(slot_map(stem, n) for n in range(len(blocks(picker.size)) if picker.uses_ids else 0))]
+
+    def add_picker(self, picker: Picker, existing: Container[str] = ()) -> Iterator[str]:
+        """Scripts of bounded size that make it, less the chains that exist."""
+        ip, (stem, *slot_maps) = self.ip, self.maps(picker)
         key = f"{self._port_key if picker.node_port else self._address_key} . meta priority"
-        draw = f"meta priority set numgen random mod {picker.size} offset {_FIRST_SLOT}"
+        self._sets[stem] = f"typeof {key} : {ip} daddr . th dport;"
+        self._sets |= dict.fromkeys(slot_maps, f"typeof {key} : meta priority;")
         mark = f"meta mark set meta mark | {self.marks.masquerade:#x}"
-        masquerade = {
-            Masquerade.NEVER: "",
-            Masquerade.ALWAYS: mark,
-            Masquerade.UNLESS_POD: f"{ip} saddr != @{self.prefix}pods {mark}",
-            Masquerade.FROM_NODE: f"fib saddr type local {mark}",
+        rules = {
+            Masquerade.NEVER: [],
+            Masquerade.ALWAYS: [mark],
+            Masquerade.UNLESS_POD: [f"{ip} saddr != @{self.prefix}pods {mark}"],
+            Masquerade.FROM_NODE: [f"fib saddr type local {mark}"],
         }[picker.masquerade]
+        take_slot = f"meta priority set numgen random mod {picker.size} offset {FIRST_SLOT}"
+        translate = f"dnat {ip} to {key} map @{stem}"
         if not picker.uses_ids:
-            self._sets[name] = f"typeof {key} : {ip} daddr . th dport;"
-            return f"""
-                {self.declare([f"{self.prefix}pods", name])}
-                table {self.table} {{
-                    chain {name} {{
-                        {masquerade}
-                        {draw} dnat {ip} to {key} map @{name}
-                    }}
-                }}
-            """
-        # Affinity and hops need a name for the target that, unlike its slot, stays the same when other
-        # targets come and go. So the slot is first exchanged for the target's endpoint ID.
-        client = f"{ip} saddr . meta priority"
-        take_id = f"meta priority set {key} map @{name}/ids"
-        maps = {
-            name: f"typeof {key} : {ip} daddr . th dport;",
-            f"{name}/ids": f"typeof {key} : meta priority;",
-        }
-        recall = remember = take_hop = ""
-        if picker.affinity_seconds:
-            recall = "\n".join(
-                f"meta priority set {slot_key(slot)} {take_id} {client} @{AFFINITY_SET} goto {name}/deliver"
-                for slot in range(picker.size)
+            yield self._chain(
+                self.name(picker), [*rules, f"{take_slot} {translate}"], [f"{self.prefix}pods", stem]
             )
+            return
+
+        # Affinity and hops need a name for the target that, unlike its slot, stays the same when other
+        # targets come and go. So the slot is first exchanged for the target's endpoint ID. A rule whose
+        # map lacks the slot does nothing.
+        deliver, client = f"{stem}/deliver", f"{ip} saddr . meta priority"
+        if deliver not in existing:
             remember = f"update @{AFFINITY_SET} {{ {client} timeout {picker.affinity_seconds}s }}"
-        if picker.hops:
-            take_hop = f"meta priority @{self.prefix}{hop_set(self.marks.hop_flag)} jump {self.prefix}{_HOP}"
-        self._sets |= maps
-        return f"""
-            {self.declare([f"{self.prefix}pods", AFFINITY_SET, *maps])}
-            {self._hop_chain() if picker.hops else ""}
-            table {self.table} {{
-                chain {name}/deliver {{
-                    {remember}
-                    {take_hop}
-                    dnat {ip} to {key} map @{name}
-                }}
-                chain {name} {{
-                    {masquerade}
-                    {recall}
-                    {draw} {take_id} goto {name}/deliver
-                }}
-            }}
-        """
+            flagged = self.prefix + hop_set(self.marks.hop_flag)
+            steps = [remember] * bool(picker.affinity_seconds)
+            steps += [f"meta priority @{flagged} jump {self.prefix}{_HOP}"] * picker.hops
+            yield self._hop_chain() * picker.hops + self._chain(
+                deliver, [*steps, translate], [AFFINITY_SET, stem]
+            )
+        for block, name in enumerate(slot_maps if picker.affinity_seconds else ()):
+            # These look for the client under each slot's ID in turn. Other sizes use a whole block.
+            recall = f"{stem}/recall-{block}"
+            rules.append(f"jump {recall}")
+            if recall not in existing:
+                tries = [
+                    f"meta priority set {_slot_key(block * BLOCK + slot)} meta priority set {key} map @{name}"
+                    f" {client} @{AFFINITY_SET} goto {deliver}"
+                    for slot in range(min(picker.size, BLOCK))
+                ]
+                yield self._chain(recall, tries, [AFFINITY_SET, name])
+        rules += [take_slot, *(f"meta priority set {key} map @{name} goto {deliver}" for name in slot_maps)]
+        yield self._chain(self.name(picker), rules, [f"{self.prefix}pods", *slot_maps])
+
+    def _chain(self, name: str, rules: Iterable[str], sets: Iterable[str]) -> str:
+        body = "\n".join(rules)
+        return f"{self.declare(sets)}table {self.table} {{\nchain {name} {{\n{body}\n}}\n}}\n"
 
     def _hop_chain(self) -> str:
         """Marks a flow and its first packet with the hop of the chosen endpoint.
@@ -258,12 +283,6 @@ class Layout:
         ]
         emptied = f"add chain {chain}\nflush chain {chain}\n"
         return self.declare(sets) + emptied + "".join(f"add rule {chain} {rule}\n" for rule in rules)
-
-    def delete_picker(self, picker: Picker) -> str:
-        name = self.name(picker)
-        chains = [name] + [f"{name}/deliver"] * picker.uses_ids
-        maps = [name] + [f"{name}/ids"] * picker.uses_ids
-        return self.delete(chains, maps)
 
     def delete(self, chains: Sequence[str], sets: Sequence[str]) -> str:
         """Rules refer to sets, and verdict maps to chains. Nothing can be deleted while it is referred to."""

@@ -54,20 +54,16 @@ class Nft:
         anchor = f"set {table} {ANCHOR_SET}"
         self._run(f"add table {table}\nadd {anchor} {{ typeof meta mark; }}\n{script}\nlist {anchor}", dry)
 
-    def list_map(self, table: str, name: str) -> str:
-        return self._run(f"list map {table} {name}", dry=False)
-
-    def _run(self, script: str, dry: bool) -> str:
+    def _run(self, script: str, dry: bool) -> None:
         check_cancelled()  # Between two transactions, the kernel's rules are whole.
         library, context = self._library, self._context
         library.nft_ctx_set_dry_run(context, dry)
         failed = library.nft_run_cmd_from_buffer(context, script.encode())
-        output: bytes = library.nft_ctx_get_output_buffer(context)
+        library.nft_ctx_get_output_buffer(context)  # Reading empties it.
         errors: bytes = library.nft_ctx_get_error_buffer(context)
         if failed:
             first = errors.decode(errors="replace").partition("\n")[0].removeprefix("Error: ")
             raise BackendError(self._locate(script) or first[:_MAX_QUOTE] or "the transaction failed")
-        return output.decode(errors="replace")
 
     def _locate(self, script: str) -> str:
         """The first error of a dry run, with its statement. It is "" if only a real run fails.

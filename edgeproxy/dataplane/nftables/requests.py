@@ -8,11 +8,11 @@ from edgeproxy.host import netlink
 from edgeproxy.host.netlink import ACK, CREATE, DUMP, Netlink
 
 # linux/netfilter/nfnetlink.h and nf_tables.h
-NETLINK_NETFILTER, _SUBSYSTEM = 12, 10
-_BATCH_BEGIN, _BATCH_END = 16, 17
-_DELETE_TABLE, _GET_CHAIN, _GET_SET, _GET_GENERATION = (_SUBSYSTEM << 8 | each for each in (2, 4, 10, 16))
+NETLINK_NETFILTER, SUBSYSTEM = 12, 10
+BATCH_BEGIN, BATCH_END = 16, 17
+_DELETE_TABLE, _GET_CHAIN, _GET_SET, _GET_GENERATION = (SUBSYSTEM << 8 | each for each in (2, 4, 10, 16))
 TABLE_NAME, _SET_NAME, CHAIN_NAME = 1, 2, 3  # Attributes. Every kind of object has its table's name first.
-_NEW_TABLE, _NEW_SET = (_SUBSYSTEM << 8 | each for each in (0, 9))
+_NEW_TABLE, _NEW_SET = (SUBSYSTEM << 8 | each for each in (0, 9))
 _SET_FLAGS, _KEY_TYPE, _KEY_LENGTH, _DATA_TYPE, _SET_ID = 3, 4, 5, 6, 10
 _IS_MAP, _VERDICT = 0x8, 0xFFFFFF00
 
@@ -27,17 +27,17 @@ def name_in(body: bytes, attribute: int) -> str:
 
 def generation() -> bytes:
     """A value that changes with every nftables transaction in this namespace."""
-    return _ask(_request(_GET_GENERATION, ACK))[0][:12]
+    return _ask(request(_GET_GENERATION, ACK))[0][:12]
 
 
 def chain_names(domain: int, table: str) -> list[str]:
-    found = _ask(_request(_GET_CHAIN, DUMP, domain, table))
+    found = _ask(request(_GET_CHAIN, DUMP, domain, table))
     return [name_in(each, CHAIN_NAME) for each in found if name_in(each, TABLE_NAME) == table]
 
 
 def set_names(domain: int, table: str) -> list[str]:
     """Maps too, but not the sets that are written inside a rule."""
-    names = (name_in(each, _SET_NAME) for each in _ask(_request(_GET_SET, DUMP, domain, table)))
+    names = (name_in(each, _SET_NAME) for each in _ask(request(_GET_SET, DUMP, domain, table)))
     return [name for name in names if not name.startswith("__")]
 
 
@@ -45,7 +45,7 @@ def delete_table(domain: int, table: str) -> bool:
     """Return whether it was there."""
     if not (chain_names(domain, table) or set_names(domain, table)):
         return False
-    _ask(_request(_BATCH_BEGIN) + _request(_DELETE_TABLE, ACK, domain, table) + _request(_BATCH_END))
+    _ask(request(BATCH_BEGIN) + request(_DELETE_TABLE, ACK, domain, table) + request(BATCH_END))
     return True
 
 
@@ -55,7 +55,7 @@ def add_verdict_maps(domain: int, table: str, maps: Mapping[str, Sequence[str]])
     Any nft on the host parses those notes, whatever it was asked to do. 0.9.8 crashes on those of a verdict
     map declared by `typeof`, and 1.0.6 on those that 1.1.3 writes for `type`. A later declaration adds none.
     """
-    batch = [_request(_BATCH_BEGIN), _request(_NEW_TABLE, CREATE, domain, table)]
+    batch = [request(BATCH_BEGIN), request(_NEW_TABLE, CREATE, domain, table)]
     for count, (name, types) in enumerate(maps.items(), 1):
         key_type = key_length = 0
         for number, length in map(_TYPES.__getitem__, types):
@@ -69,13 +69,13 @@ def add_verdict_maps(domain: int, table: str, maps: Mapping[str, Sequence[str]])
         }
         attributes = {_SET_NAME: netlink.text(name)} | {key: n.to_bytes(4) for key, n in numbers.items()}
         flags = CREATE | (ACK if count == len(maps) else 0)  # Any error comes before the one answer.
-        batch.append(_request(_NEW_SET, flags, domain, table, netlink.pack(attributes)))
-    _ask(b"".join([*batch, _request(_BATCH_END)]))
+        batch.append(request(_NEW_SET, flags, domain, table, netlink.pack(attributes)))
+    _ask(b"".join([*batch, request(BATCH_END)]))
 
 
-def _request(kind: int, flags: int = 0, domain: int = 0, table: str = "", attributes: bytes = b"") -> bytes:
+def request(kind: int, flags: int = 0, domain: int = 0, table: str = "", attributes: bytes = b"") -> bytes:
     named = netlink.pack({TABLE_NAME: netlink.text(table)}) if table else b""
-    return netlink.request(kind, flags, struct.pack("!BBH", domain, 0, _SUBSYSTEM) + named + attributes)
+    return netlink.request(kind, flags, struct.pack("!BBH", domain, 0, SUBSYSTEM) + named + attributes)
 
 
 def _ask(requests: bytes) -> list[bytes]:
