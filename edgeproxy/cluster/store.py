@@ -1,6 +1,8 @@
 """The cluster's objects as last heard, and which Services each of them touches."""
 
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Namespace, Node, Record, Service
@@ -8,6 +10,7 @@ from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Namespace
 Observer: TypeAlias = Callable[[Record | None, Record | None], None]  # (old, new)
 
 _Index = TypeVar("_Index")
+_NAME = attrgetter("name")
 
 
 class StoreReader:
@@ -53,8 +56,11 @@ class StoreReader:
         """Ordered by name, so that no decision depends on the order of arrival."""
         return self._slices_by_service.get(service, ())
 
+    def slices_on_node(self, name: str) -> Collection[Key]:
+        return self._slices_by_node.get(name, ())
+
     def services_on_node(self, name: str) -> set[Key]:
-        return {self.slices[key].service_key for key in self._slices_by_node.get(name, ())}
+        return {self.slices[key].service_key for key in self.slices_on_node(name)}
 
     def services_in_namespace(self, name: str) -> set[Key]:
         return set(self._services_by_namespace.get(name, ()))
@@ -99,14 +105,16 @@ class Store(StoreReader):
             observer(old, new)
 
     def _index_slice(self, key: Key, added: EndpointSlice) -> None:
-        siblings = (*self.slices_of(added.service_key), added)
-        self._slices_by_service[added.service_key] = tuple(sorted(siblings, key=lambda each: each.name))
+        siblings = self.slices_of(added.service_key)
+        at = bisect_left(siblings, added.name, key=_NAME)
+        self._slices_by_service[added.service_key] = (*siblings[:at], added, *siblings[at:])
         for node in {endpoint.node for endpoint in added.endpoints}:
             self._slices_by_node.setdefault(node, set()).add(key)
 
     def _unindex_slice(self, key: Key, removed: EndpointSlice) -> None:
         siblings = self._slices_by_service.pop(removed.service_key)
-        if rest := tuple(each for each in siblings if each is not removed):
+        at = bisect_left(siblings, removed.name, key=_NAME)
+        if rest := siblings[:at] + siblings[at + 1 :]:
             self._slices_by_service[removed.service_key] = rest
         for node in {endpoint.node for endpoint in removed.endpoints}:
             _discard(self._slices_by_node, node, key)

@@ -6,6 +6,7 @@ address), together with what happens to a new flow there.
 
 import ipaddress
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 
 from msgspec import Struct, structs
 
@@ -24,12 +25,17 @@ from edgeproxy.dataplane.model import (
     Verdict,
     Vip,
 )
-from edgeproxy.dataplane.targets import Locality, PortEndpoints
+from edgeproxy.dataplane.slots import difference
+from edgeproxy.dataplane.targets import Locality, PortEndpoints, Selector
 from edgeproxy.runtime.config import Config
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.dns_addresses import dns_addresses
 from edgeproxy.scope.findings import Hops, values_of
 from edgeproxy.scope.view import ViewReader
+
+# What one Service may ask for, so that it cannot take the agent's memory. docs/limits.md has the reasoning.
+MAX_TARGETS = 250_000  # Its frontends, times the endpoints of each.
+MAX_EXTERNAL_FRONTENDS = 20_000
 
 
 class NodeSetup(Struct, frozen=True):
@@ -108,22 +114,86 @@ def listens_in_pool(service: Service, node_pool: str) -> bool:
     return False
 
 
+def target_limit(service: Service, setup: NodeSetup) -> int:
+    """How many endpoints each port may have, so that the Service stays within MAX_TARGETS."""
+    extra = _external_frontends(service, setup)
+    frontends = len(service.cluster_ips) * len(service.ports) + (
+        extra if extra <= MAX_EXTERNAL_FRONTENDS else 0
+    )
+    return max(1, MAX_TARGETS // max(1, frontends))
+
+
+def why_cut_short(service: Service, setup: NodeSetup, selector: Selector) -> str | None:
+    """For when its frontends have been worked out. None if it is served in full."""
+    if _external_frontends(service, setup) > MAX_EXTERNAL_FRONTENDS:
+        return (
+            f"its ports at NodePorts and external addresses come to more than {MAX_EXTERNAL_FRONTENDS:,},"
+            " so only its ClusterIPs are served"
+        )
+    if selector.truncated:
+        return (
+            f"its ports, addresses and endpoints multiply to more than {MAX_TARGETS:,},"
+            f" so each port uses only {selector.limit:,} of its endpoints"
+        )
+    return None
+
+
+def _external_frontends(service: Service, setup: NodeSetup) -> int:
+    addresses = service.external_ips + service.load_balancer_ips + setup.gateways.get(service.key, ())
+    has_node_ports = any(map(attrgetter("node_port"), service.ports))
+    return (len(addresses) + has_node_ports * len(service.cluster_ips)) * len(service.ports)
+
+
 def frontends_for(scoped: ScopedService, setup: NodeSetup) -> tuple[Frontend, ...]:
-    if why_left_alone(scoped, setup):
-        return ()
-    by_vip: dict[Vip, Frontend] = {}
-    for cluster_ip in scoped.service.cluster_ips:
+    selector = Selector(setup.locality, target_limit(scoped.service, setup))
+    return tuple(each_frontend(scoped, setup, selector))
+
+
+def each_frontend(scoped: ScopedService, setup: NodeSetup, selector: Selector) -> Iterator[Frontend]:
+    """One at a time, so that the caller can pause. If the Service names a VIP twice, the first counts."""
+    selector.follow(() if (left_alone := why_left_alone(scoped, setup)) else scoped.pools)
+    seen: set[Vip] = set()
+    for cluster_ip in () if left_alone else scoped.service.cluster_ips:
+        exposure = _exposure(scoped.service, family_of(cluster_ip), setup)
         for port in scoped.service.ports:
-            for frontend in _port_frontends(scoped, cluster_ip, port, setup):
-                by_vip.setdefault(frontend.vip, frontend)
-    return tuple(by_vip.values())
+            for frontend in _port_frontends(scoped, cluster_ip, port, setup, selector, exposure):
+                if frontend.vip not in seen:
+                    seen.add(frontend.vip)
+                    yield frontend
+
+
+class _Exposure(Struct, frozen=True):
+    """How a Service is reached other than at its ClusterIP, in one family. It is the same for every port."""
+
+    gateways: list[str]
+    balanced: list[str]  # Those and the load balancer's addresses: source ranges apply to them.
+    external: list[str]
+    allowed_sources: tuple[str, ...] | None
+    ports: set[tuple[int, str]]  # Each number, with its protocol.
+
+
+def _exposure(service: Service, family: Family, setup: NodeSetup) -> _Exposure | None:
+    if not 0 < _external_frontends(service, setup) <= MAX_EXTERNAL_FRONTENDS:
+        return None
+    if not listens_in_pool(service, setup.node_pool):
+        return None
+    gateways = _of_family(setup.gateways.get(service.key, ()), family)
+    balanced = gateways + _of_family(service.load_balancer_ips, family)
+    allowed = _allowed_sources(service, family, balanced, setup.own_addresses)
+    ports = {(each.port, each.protocol) for each in service.ports}
+    return _Exposure(gateways, balanced, _of_family(service.external_ips, family), allowed, ports)
 
 
 def _port_frontends(
-    scoped: ScopedService, cluster_ip: str, port: ServicePort, setup: NodeSetup
+    scoped: ScopedService,
+    cluster_ip: str,
+    port: ServicePort,
+    setup: NodeSetup,
+    selector: Selector,
+    exposure: _Exposure | None,
 ) -> Iterator[Frontend]:
     service, family, protocol = scoped.service, family_of(cluster_ip), _PROTOCOLS[port.protocol]
-    endpoints = PortEndpoints(scoped.pools, family, port, setup.locality)
+    endpoints = PortEndpoints(selector, family, port)
     cluster = endpoints.cluster()
     serving = endpoints.serving() if protocol == "udp" else ()
 
@@ -137,8 +207,7 @@ def _port_frontends(
         return Verdict.DROP if cluster else Verdict.REFUSE
 
     def frontend(address: str, number: int, action: Action, outside: Action | None = None) -> Frontend:
-        chosen = set(action.targets) if serving and isinstance(action, Balance) else ()
-        lingering = tuple(target for target in serving if target not in chosen)
+        chosen = action.targets if serving and isinstance(action, Balance) else ()
         vip = Vip(family, address, protocol, number)
         return Frontend(
             vip,
@@ -148,7 +217,7 @@ def _port_frontends(
             outside,
             is_cluster_ip=address == cluster_ip,
             is_gateway=address in gateways,
-            lingering=lingering,
+            lingering=tuple(difference(serving, chosen)[0]),
             created=service.created,
         )
 
@@ -161,9 +230,7 @@ def _port_frontends(
         cluster_ip, port.port, balance(internal, Masquerade.UNLESS_POD if knows_pods else otherwise)
     )
 
-    if not (port.node_port or service.external_ips or service.load_balancer_ips or gateways):
-        return
-    if not listens_in_pool(service, setup.node_pool):
+    if exposure is None:
         return
     inside = balance(cluster, Masquerade.FROM_NODE if service.external_local else Masquerade.ALWAYS)
     outside: Action | None = None
@@ -174,9 +241,10 @@ def _port_frontends(
     if port.node_port:
         yield frontend(ANY_LOCAL, port.node_port, inside, outside)
         # A gateway address serves no NodePort. Refuse it there, or a kube-proxy beside us would serve it.
-        ours = _of_family(gateways, family)
-        if all((each.port, each.protocol) != (port.node_port, port.protocol) for each in service.ports):
-            for address in ours:  # Dated last, so that any Service with this port at that address wins.
+        if (port.node_port, port.protocol) not in exposure.ports:
+            for (
+                address
+            ) in exposure.gateways:  # Dated last, so that any Service with this port at that address wins.
                 yield structs.replace(frontend(address, port.node_port, Verdict.REFUSE), created="9999")
     if port.node_port and setup.localhost_node_ports and family == 4:
         onward = Balance((Target(LOCALHOST_SERVER, port.node_port),), Masquerade.NEVER)
@@ -189,12 +257,10 @@ def _port_frontends(
     # With no endpoint in the group, a load-balancer or external address is often how this node reaches the
     # cloud. That must not depend on our state, so the node's own traffic is left alone.
     remote_only = setup.in_group and not scoped.has_group_endpoint
-    balanced = _of_family(gateways + service.load_balancer_ips, family)
-    allowed = _allowed_sources(service, family, balanced, setup.own_addresses)
-    for address in balanced + _of_family(service.external_ips, family):
+    for address in exposure.balanced + exposure.external:
         yield structs.replace(
             frontend(address, port.port, inside, outside),
-            allowed_sources=allowed if address in balanced else None,
+            allowed_sources=exposure.allowed_sources if address in exposure.balanced else None,
             ignores_node=remote_only and address not in gateways,
         )
 

@@ -55,7 +55,7 @@ class Masquerade(Enum):
 class Balance(Struct, frozen=True, gc=False):
     """Send each new flow to one of the targets."""
 
-    targets: tuple[Target, ...]  # Sorted, and never empty.
+    targets: tuple[Target, ...]  # Never empty, and none twice. Sorted, or slice by slice if there are many.
     masquerade: Masquerade
     affinity_seconds: int = 0
 

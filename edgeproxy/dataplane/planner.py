@@ -1,18 +1,29 @@
 """Follows the view, and works out which frontends have changed since the back ends were last told."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec import structs
 
 from edgeproxy.cluster.records import FAMILIES, EndpointSlice, Family, Key, Record
 from edgeproxy.dataplane.claims import Claims
-from edgeproxy.dataplane.frontends import frontends_for, listens_in_pool, setup_of
+from edgeproxy.dataplane.frontends import (
+    each_frontend,
+    listens_in_pool,
+    setup_of,
+    target_limit,
+    why_cut_short,
+)
 from edgeproxy.dataplane.health_checks import Check, check_for
 from edgeproxy.dataplane.model import Frontend, Vip
+from edgeproxy.dataplane.slots import BLOCK
+from edgeproxy.dataplane.targets import Selector
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.scope.choice import ScopedService
+
+# Work is counted in endpoints, each of which takes about a microsecond.
+_FRONTEND_COST, _CLAIM_COST, _STEP_COST = 20, 7, 3000
 
 
 class Planner:
@@ -23,6 +34,8 @@ class Planner:
         self.dirty: set[Key] = set(context.view.services)
         self._context = context
         self._changed: set[Vip] = set()
+        self._batch: Iterator[int] = iter(())  # The work that `plan` has begun.
+        self._selectors: dict[Key, Selector] = {}  # Only of Services that are large enough to be worth it.
         self._started_at = time.time()
         self._triggers: dict[Key, float] = {}  # When each Service's endpoints changed in the cloud.
         context.view.observers.append(self._service_changed)
@@ -40,25 +53,61 @@ class Planner:
         self.dirty.update(key for key, _ in old.gateways.items() ^ new.gateways.items())
         self.setup = new
 
-    def plan(self, limit: int) -> None:
-        """Work through up to `limit` dirty Services."""
-        for _ in range(min(limit, len(self.dirty))):
-            key = self.dirty.pop()
-            scoped = self._context.view.services.get(key)
-            frontends = frontends_for(scoped, self.setup) if scoped else ()
-            vips, rivals = self.claims.claim(key, frontends)
-            self._changed |= vips
-            for contender in (key, *rivals) if rivals else ():
-                self._report_conflict(contender)
-            if vips and not rivals:
-                self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
-            self.checks.pop(key, None)
-            listens = scoped and listens_in_pool(scoped.service, self.setup.node_pool)
-            serves_others = frontends and listens and not self.setup.node_local_only
-            if scoped and serves_others and (check := check_for(scoped, self.setup.locality.node)):
-                self.checks[key] = check
-        if not self.dirty:
-            self.dirty = set()  # An emptied set keeps its memory.
+    def plan(self) -> Iterator[None]:
+        """Work through the Services that are dirty now, pausing every few milliseconds for DNS's sake.
+
+        Services that turn dirty meanwhile wait for the next call, so that steady churn cannot put off the
+        write. If the caller stops early, the next call first finishes what was begun.
+        """
+        spent = 0
+        for next_batch in (self._plan_dirty(), iter(())):
+            for cost in self._batch:
+                if (spent := spent + cost) >= _STEP_COST:
+                    spent = 0
+                    yield
+            self._batch = next_batch
+
+    def _plan_dirty(self) -> Iterator[int]:
+        keys, self.dirty = self.dirty, set()
+        for key in keys:
+            yield from self._plan_service(key)
+            yield _FRONTEND_COST
+
+    def _plan_service(self, key: Key) -> Iterator[int]:
+        """Yields the cost of each piece of work that it has done."""
+        scoped, setup = self._context.view.services.get(key), self.setup
+        selector, cut_short = self._selectors.pop(key, None), None
+        frontends: dict[Vip, Frontend] = {}
+        if scoped:
+            limit = target_limit(scoped.service, setup)
+            if not selector or (selector.locality, selector.limit) != (setup.locality, limit):
+                selector = Selector(setup.locality, limit)
+            endpoints = sum(len(pool.endpoints) for pool in scoped.pools)
+            for frontend in each_frontend(scoped, setup, selector):
+                frontends[frontend.vip] = frontend
+                yield _FRONTEND_COST + endpoints
+            if endpoints > BLOCK and len(scoped.pools) > 1:
+                self._selectors[key] = selector
+            cut_short = why_cut_short(scoped.service, setup, selector) if frontends else None
+        self._context.problems.set("ServiceTooLarge", self._reference(key), cut_short)
+
+        contenders: set[Key] = set()
+        changed = False
+        for vip, rivals in self.claims.claim(key, frontends):
+            self._changed.add(vip)
+            contenders.update(rivals)
+            changed = True
+            yield _CLAIM_COST
+        for contender in (key, *contenders) if contenders else ():
+            self._report_conflict(contender)
+        if changed and not contenders:
+            self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
+
+        self.checks.pop(key, None)
+        listens = scoped and listens_in_pool(scoped.service, setup.node_pool)
+        serves_others = frontends and listens and not setup.node_local_only
+        if scoped and serves_others and (check := check_for(scoped, setup.locality.node)):
+            self.checks[key] = check
 
     def take_changes(self) -> dict[Family, dict[Vip, Frontend | None]]:
         changes: dict[Family, dict[Vip, Frontend | None]] = {family: {} for family in FAMILIES}
@@ -68,7 +117,9 @@ class Planner:
         return changes
 
     def take_trigger_times(self) -> list[float]:
-        times, self._triggers = list(self._triggers.values()), {}
+        """Those of the changes that have been planned."""
+        times = [at for key, at in self._triggers.items() if key not in self.dirty]
+        self._triggers = {key: at for key, at in self._triggers.items() if key in self.dirty}
         return times
 
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
@@ -81,12 +132,14 @@ class Planner:
             self._triggers.setdefault(new.service_key, new.changed_at)
 
     def _report_conflict(self, key: Key) -> None:
+        message = None
+        if holder := self.claims.lost_by(key):
+            message = (
+                f"{holder.vip} belongs to Service {'/'.join(holder.service)}, whose claim comes first;"
+                " choose another address or port"
+            )
+        self._context.problems.set("AddressConflict", self._reference(key), message)
+
+    def _reference(self, key: Key) -> ObjectRef:
         service = self._context.store.services.get(key)
-        lost = [
-            f"{holder.vip} belongs to Service {'/'.join(holder.service)}"
-            for holder in self.claims.lost_by(key)
-        ]
-        message = f"{lost[0]}, whose claim comes first; choose another address or port" if lost else None
-        self._context.problems.set(
-            "AddressConflict", ObjectRef("Service", *key, service.uid if service else ""), message
-        )
+        return ObjectRef("Service", *key, service.uid if service else "")

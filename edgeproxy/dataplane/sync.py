@@ -36,8 +36,6 @@ from edgeproxy.runtime.histogram import Histogram
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.policy import API_SERVER
 
-_PLAN_BATCH = 50  # Services between turns of the event loop: a few milliseconds, so that DNS stays prompt.
-
 log = logging.getLogger(__name__)
 
 
@@ -147,10 +145,8 @@ class Sync:
         """Return whether nothing is left to retry."""
         began, planner = time.monotonic(), self._planner
         planner.follow_setup()
-        while phase is not Phase.WAITING and planner.dirty:
-            planner.plan(_PLAN_BATCH)
-            if planner.dirty:
-                await asyncio.sleep(0)
+        for _ in planner.plan() if phase is not Phase.WAITING else ():
+            await asyncio.sleep(0)
         triggers = planner.take_trigger_times() if self._context.view.settled else []
         checks = dict(planner.checks)
         rules = self._node.wanted(checks)

@@ -18,7 +18,7 @@ from edgeproxy.dns.fair_share import Client
 from edgeproxy.dns.forwarder import Forwarder
 from edgeproxy.dns.message import Answer, Query, Question
 from edgeproxy.dns.packed import PackedReplies
-from edgeproxy.dns.reverse import addresses_of
+from edgeproxy.dns.reverse import changed_addresses
 from edgeproxy.dns.scheduler import Scheduler
 from edgeproxy.dns.services import TTL
 from edgeproxy.dns.site_names import SiteNames
@@ -203,7 +203,7 @@ class Responder:
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         scoped = new or old
         assert scoped is not None
-        key, before, after = scoped.service.key, addresses_of(old), addresses_of(new)
+        key, (before, after) = scoped.service.key, changed_addresses(old, new)
         self._zone.reverse.update(key, before, after)
         if self.packed.size:
             for topic in (key if old else ABSENCES, *before, *after):

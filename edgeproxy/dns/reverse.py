@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address
 from edgeproxy.cluster.records import Key
 from edgeproxy.dns.message import Name, is_valid
 from edgeproxy.dns.services import label_of
-from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.choice import Pool, ScopedService
 from edgeproxy.scope.view import ViewReader
 
 MAX_SERVICES = 256  # That one reverse lookup reads. It bounds the work where a pod backs thousands.
@@ -24,11 +24,21 @@ def address_of(name: Name) -> str | None:
     return None
 
 
-def addresses_of(scoped: ScopedService | None) -> set[str]:
-    if scoped is None or scoped.service.type == "ExternalName":
-        return set()
-    ready = {endpoint.address for pool in scoped.pools for endpoint in pool.endpoints if endpoint.ready}
-    return ready.union(scoped.service.cluster_ips)
+def changed_addresses(old: ScopedService | None, new: ScopedService | None) -> tuple[list[str], list[str]]:
+    """The addresses that have a name, before a change and after, less those of pools that it left alone."""
+    before, after = ({id(pool): pool for pool in _named_pools(each)} for each in (old, new))
+    went, came = (
+        [
+            *(scoped.service.cluster_ips if scoped else ()),
+            *(each.address for key in own.keys() - other.keys() for each in own[key].endpoints if each.ready),
+        ]
+        for scoped, own, other in ((old, before, after), (new, after, before))
+    )
+    return went, came
+
+
+def _named_pools(scoped: ScopedService | None) -> tuple[Pool, ...]:
+    return scoped.pools if scoped and scoped.service.type != "ExternalName" else ()
 
 
 class ReverseIndex:
@@ -38,25 +48,26 @@ class ReverseIndex:
         # The strings are the view's own, and a lone Service needs no list: about 40 bytes an address.
         self._services: dict[str, Key | list[Key]] = {}
 
-    def update(self, key: Key, old: set[str], new: set[str]) -> None:
+    def update(self, key: Key, went: list[str], came: list[str]) -> None:
+        """A Service is listed under an address as often as it has it, as when that is in two slices."""
         services = self._services
-        for address in old - new:
+        for address in went:
             held = services.pop(address)
             if isinstance(held, list):
                 held.remove(key)
                 services[address] = held if len(held) > 1 else held[0]
-        for address in new - old:
-            held = services.setdefault(address, key)
-            if isinstance(held, list):
-                held.append(key)
-            elif held is not key:
-                services[address] = [held, key]
+        for address in came:
+            earlier = services.get(address)
+            if isinstance(earlier, list):
+                earlier.append(key)
+            else:
+                services[address] = [earlier, key] if earlier else key
 
     def names_of(self, address: str, view: ViewReader, origin: Name) -> list[Name]:
         """A ClusterIP's Service alone, or else every endpoint's name, those with a hostname first."""
         held = self._services.get(address, [])
         ranked: list[tuple[int, Name]] = []
-        for key in sorted(held)[:MAX_SERVICES] if isinstance(held, list) else [held]:
+        for key in sorted(set(held))[:MAX_SERVICES] if isinstance(held, list) else [held]:
             scoped, service_name = view.services[key], (key[1], key[0], "svc", *origin)
             if address in scoped.service.cluster_ips:
                 ranked = [(0, service_name)]

@@ -10,7 +10,7 @@ from edgeproxy.scope.tiers import Tier
 
 
 class Pool(Struct, frozen=True, gc=False):
-    """Endpoints that are treated alike: of one slice, in the same tier, and with the same probe results."""
+    """Endpoints that are treated alike: of one slice, and equal in all the fields below."""
 
     tier: int  # The first of the scope's tiers that admits them, as an index.
     family: Family
@@ -18,9 +18,7 @@ class Pool(Struct, frozen=True, gc=False):
     endpoints: tuple[Endpoint, ...]
     dead: bool = False  # On all ports: their node is dead, or every port fails its probe.
     dead_ports: frozenset[int] = frozenset()  # TCP ports that fail their probes.
-
-    def port_named(self, name: str, protocol: str) -> SlicePort | None:
-        return next((port for port in self.ports if port.name == name and port.protocol == protocol), None)
+    in_group: bool = False  # They are in this node's group.
 
     def looks_dead(self, port: SlicePort | None = None) -> bool:
         return self.dead or (port is not None and port.protocol == "TCP" and port.port in self.dead_ports)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import TypeAlias
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key
-from edgeproxy.scope.choice import ScopedService, is_usable
+from edgeproxy.scope.choice import Pool, ScopedService, is_usable
 from edgeproxy.scope.findings import EndpointId, Origin, ProbeResults, Publisher, values_of
 from edgeproxy.scope.view import ViewReader
 from edgeproxy.site.probes import ENDPOINTS, DeadPort, Probe, Schedule
@@ -15,6 +16,7 @@ MAX_PORTS = 2048  # It bounds memory and conntrack entries. Going through that m
 MAX_IN_GRACE = 4096  # Endpoints.
 
 PortId: TypeAlias = tuple[str, str, int]  # (node, address, port)
+_ADDRESS = attrgetter("address")
 
 
 class Endpoints:
@@ -104,33 +106,38 @@ class Endpoints:
             for each in owner.endpoints
         )
 
-    def _watched(self, scoped: ScopedService | None) -> Iterator[tuple[Endpoint, frozenset[int]]]:
-        """The group's endpoints that are in scope, with their TCP ports."""
-        view, group = self._view, self._view.here.group
-        if not scoped or not group or (self._only_annotated and not scoped.scope.annotated):
+    def _pools(self, scoped: ScopedService | None) -> Iterator[tuple[Pool, frozenset[int]]]:
+        """Those of the group's endpoints that are in scope, with their TCP ports."""
+        if not scoped or (self._only_annotated and not scoped.scope.annotated):
             return
         if scoped.service.annotations.get(names.PROBE, "").strip().lower() == "false":
             return
-        slices = view.store.slices_of(scoped.service.key)
-        nodeless = {each.address for owner in slices if owner.group == group for each in owner.endpoints}
         for pool in scoped.pools:
-            ports = frozenset(port.port for port in pool.ports if port.protocol == "TCP")
-            for each in pool.endpoints:
-                if view.place(each.node).group == group if each.node else each.address in nodeless:
-                    yield each, ports
+            if pool.in_group:
+                yield pool, frozenset(port.port for port in pool.ports if port.protocol == "TCP")
+
+    def _watched(self, scoped: ScopedService | None) -> Iterator[tuple[Endpoint, frozenset[int]]]:
+        return ((each, ports) for pool, ports in self._pools(scoped) for each in pool.endpoints)
 
     def _ports(self, key: Key) -> dict[EndpointId, list[frozenset[int]]]:
-        """An endpoint has one set of ports for each slice that it is in."""
+        """An endpoint has one set of ports for each slice that it is in.
+
+        Once there are more than can be probed, only the pools that already have a probe are read.
+        """
         spared = self._in_grace.get(key, {})
+        probed = {probe.address for probe in self._by_service.get(key, ())}
         found: dict[EndpointId, list[frozenset[int]]] = {}
-        for each, ports in self._watched(self._view.services.get(key)):
-            if is_usable(each) or ((each.node, each.address) in spared and not each.terminating):
-                found.setdefault((each.node, each.address), []).append(ports)
+        for pool, ports in self._pools(self._view.services.get(key)):
+            if not ports or (len(found) > MAX_PORTS and probed.isdisjoint(map(_ADDRESS, pool.endpoints))):
+                continue
+            for each in pool.endpoints:
+                if is_usable(each) or ((each.node, each.address) in spared and not each.terminating):
+                    found.setdefault((each.node, each.address), []).append(ports)
         return found
 
     def _follow(self, key: Key) -> int:
         """Return how many endpoints and ports it went through."""
-        earlier, found = self._by_service.pop(key, set()), self._ports(key)
+        found, earlier = self._ports(key), self._by_service.pop(key, set())
         # What is probed stays so, in whatever order the view lists a Service that does not fit.
         wanted = {
             probe

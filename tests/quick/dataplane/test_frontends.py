@@ -21,7 +21,7 @@ from tests.quick.scope.events import events, play
 
 def planned(planner):
     planner.follow_setup()
-    planner.plan(100)
+    list(planner.plan())
     return planner.take_changes()[4]
 
 

@@ -57,7 +57,7 @@ def test_a_node_that_joins_an_excluded_pool_keeps_only_the_cluster_ip():
             context.store.mark_listed(kind)
         context.view.refresh()
         planner.follow_setup()
-        planner.plan(100)
+        list(planner.plan())
         checks = {("check", each.port) for each in planner.checks.values()}
         return {(each.address, each.port) for each in planner.claims.holders} | checks
 

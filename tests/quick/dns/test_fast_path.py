@@ -16,7 +16,7 @@ from edgeproxy.dns.cache import Cache
 from edgeproxy.dns.decode import read_query
 from edgeproxy.dns.encode import Reply, pack_query
 from edgeproxy.dns.packed import PackedReplies
-from edgeproxy.dns.reverse import addresses_of
+from edgeproxy.dns.reverse import changed_addresses
 from edgeproxy.dns.zone import Referral, Zone
 from tests.quick.dns.cluster import SVC, Answering, external, headless, many_addresses, node, slice_of
 
@@ -65,7 +65,7 @@ def plain_replies(cluster, packets):
     """With no cache and no index that has seen a change."""
     zone = Zone(cluster.view, "cluster.local")
     for key, scoped in cluster.view.services.items():
-        zone.reverse.update(key, set(), addresses_of(scoped))
+        zone.reverse.update(key, *changed_addresses(None, scoped))
     for packet in packets:
         query = read_query(packet[2:])
         found = zone.lookup(query.name, query.type, [])
