@@ -37,6 +37,7 @@ class Fact(Struct, Generic[_V], frozen=True):
 class MemberState(Struct, frozen=True):
     liveness: Literal["alive", "dead", "unknown"]
     relay: str = ""  # The member through which it is reached, if it does not answer directly.
+    only_by_pods: bool = False  # Its pods answer, but its Node's address does not.
 
 
 class ProbeResults(Struct, frozen=True):

@@ -116,7 +116,6 @@ class Site:
             await self._until_view_settled()
         known = memory.load(self._context.config.state_dir, self._context.config.node_name)
         self._paths.adopt(known.hops)
-        self._gateways.adopt(known.gateways)
         self._follow_nodes(known)
         self._prober.endpoints.presume_dead(known.dead_ports)
         # The data plane waits for the hops. By then the view must have taken those verdicts in.
@@ -124,6 +123,7 @@ class Site:
         while not self._host.known:
             await self._changed.wait()
         self._follow_nodes()
+        self._gateways.adopt(known.gateways)
         self._publish_paths()
         return known
 
@@ -184,7 +184,6 @@ class Site:
     def _publish_paths(self) -> None:
         paths, reach = self._paths, self._reachability
         paths.update(self._roster, reach.relays)
-        self._gateways.follow(self._roster, reach.silent, reach.relayed)
         inherited = any(reach.states[name][1] is Origin.EARLIER_AGENT for name in reach.relays)
         origin = Origin.CONFIG if paths.unrouted else Origin.EARLIER_AGENT if inherited else Origin.PROBES
         self._publisher.set_hops(Hops(paths.hops, paths.rules), origin)

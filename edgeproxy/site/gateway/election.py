@@ -43,8 +43,8 @@ def priority(member: Member, services: Sequence[ScopedService], address: str) ->
     return 100 + 100 * all(serves) + 50 * member.preferred_gateway if serves[0] else 0
 
 
-def while_silent(rank: int) -> int:
-    """The priority on a link where nothing is heard. Not 0, because the LAN may only be empty."""
+def last_resort(rank: int) -> int:
+    """The priority of a member that may be unable to serve. Not 0, because the others may be no better."""
     return rank // 10
 
 

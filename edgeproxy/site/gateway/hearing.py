@@ -1,25 +1,18 @@
 """Whether anything arrives on a link. A cut beyond the first switch or converter leaves the carrier up.
 
 The election notices that on its own link only. On the others the members ask a question each second, and
-watch the link's count of packets received.
+watch the link's count of packets received. No I/O.
 """
 
-import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from edgeproxy.host.links import read_neighbours, read_packets_received
-from edgeproxy.runtime.tasks import in_thread
-from edgeproxy.site.gateway.lan import Lan
-
-ROUND_SECONDS = 1
 # Rounds with nothing received. Where two members hear nobody but each other, a cut silences both. The holder
 # is the more patient, so that the address then stays where it is.
 _STANDBY_ROUNDS, _HOLDER_ROUNDS = 3, 5
-_WITNESSES = 4  # The members, and the neighbours, that one round asks on a quiet link.
 
 
 class Hearing:
-    """Links are named by their index. No I/O."""
+    """Links are named by their index."""
 
     def __init__(self) -> None:
         self.silent: frozenset[int] = frozenset()
@@ -47,22 +40,3 @@ class Hearing:
             if rounds >= patience or (rounds and link in self.silent):
                 silent.add(link)
         self._counts, self.silent = dict(counts), frozenset(silent)
-
-
-async def listen(
-    hearing: Hearing,
-    lans: Mapping[int, Lan],
-    questions: Mapping[int, str],
-    members: Sequence[str],
-    holding: Collection[int],
-) -> None:
-    """One round. The members on a LAN hear one another's `questions`, even if nobody answers them."""
-    hearing.note(await in_thread(read_packets_received, lans), holding)
-    quiet = [index for index in lans if hearing.is_quiet(index)]
-    neighbours = await in_thread(read_neighbours) if quiet else {}
-    for index, address in questions.items():
-        lans[index].ask(address)
-    for index in quiet:
-        for hosts in (members, neighbours.get(index, [])):
-            for address in random.sample(hosts, min(_WITNESSES, len(hosts))):
-                lans[index].ask(address)

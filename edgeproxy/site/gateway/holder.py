@@ -13,25 +13,16 @@ from edgeproxy.site.gateway import addresses, anycast
 from edgeproxy.site.gateway.anycast import Anycast
 from edgeproxy.site.gateway.election import SAFE_WORD, Election
 from edgeproxy.site.gateway.keepalived import Keepalived
-
-LEASE_SECONDS = 15
-RENEW_SECONDS = 5
-_ANNOUNCE_AFTER = (0.3, 0.7, 2.0)  # The pauses between a new holder's first announcements.
-_RESTART_SECONDS = 2
-# For a keepalived that has just been started to win what this node already holds.
-_BENEFIT_SECONDS = 3
-# For a successor's keepalived to speak. Until then the old one speaks for this node.
-_LINGER_SECONDS = 2
+from edgeproxy.site.gateway.lan import Lans
+from edgeproxy.site.gateway.timings import Timings
 
 log = logging.getLogger(__name__)
 
 
 class Holder:
-    def __init__(
-        self, context: Context, wakeup: Callable[[], None], announce: Callable[[str, Link], None]
-    ) -> None:
+    def __init__(self, context: Context, timings: Timings, wakeup: Callable[[], None], lans: Lans) -> None:
         self.held: dict[str, int] = {}
-        self._context, self._wakeup, self._announce = context, wakeup, announce
+        self._context, self._timings, self._wakeup, self._lans = context, timings, wakeup, lans
         self._keepalived: Keepalived | None = None
         self._started_at = self._linger_until = float("-inf")
         self._lingering: Callable[[], None] | None = None  # What ends the lingering.
@@ -54,7 +45,7 @@ class Holder:
         now = time.monotonic()
         for address, index in addresses.out_of_order().items():
             addresses.release(address, index)  # It is listed last once it is put back.
-            addresses.hold(address, index, self._renewals.get(address, (0, 0, LEASE_SECONDS))[2])
+            addresses.hold(address, index, self._renewals.get(address, (0, 0, self._timings.lease))[2])
         self.held = addresses.held() | self.present(links)
         self._has_acted = True
         self._supervise(election, now)
@@ -68,10 +59,10 @@ class Holder:
             if ":" in address and address in self.held:
                 self._join(address, links[address])  # Before the predecessor leaves it.
             if election is None or (self._keepalived and self._keepalived.has_won(address)):
-                self._renew(address, links[address], LEASE_SECONDS if contested else FOR_EVER, now)
+                self._renew(address, links[address], self._timings.lease if contested else FOR_EVER, now)
         times = [due for due, _, _ in self._renewals.values()]
         if election:
-            times += [self._started_at + _RESTART_SECONDS, self._started_at + _BENEFIT_SECONDS]
+            times += [self._started_at + self._timings.restart, self._started_at + self._timings.regain]
         return min((each - now for each in times if each > now), default=None)
 
     def step_aside(self) -> None:
@@ -94,7 +85,7 @@ class Holder:
                         addresses.hold(address, each.link.index, FOR_EVER)
 
         if keepalived or joined:
-            linger = _LINGER_SECONDS if self.held else 0
+            linger = self._timings.linger if self.held else 0
             self._lingering, self._linger_until = finish, time.monotonic() + linger
             asyncio.get_running_loop().call_later(linger, finish)
         self._keepalived, self._started_at = None, float("-inf")
@@ -120,7 +111,7 @@ class Holder:
 
     def _has_won(self, address: str, now: float) -> bool:
         won = self._keepalived.has_won(address) if self._keepalived else False
-        return address in self.held and now < self._started_at + _BENEFIT_SECONDS if won is None else won
+        return address in self.held and now < self._started_at + self._timings.regain if won is None else won
 
     def _supervise(self, election: Election | None, now: float) -> None:
         problems = self._context.problems
@@ -138,9 +129,9 @@ class Holder:
                 raise OSError(0, f"it cannot be given the link name {election.link!r}")
             if self._keepalived:
                 self._keepalived.update(election)
-                if now >= self._started_at + _RESTART_SECONDS:
+                if now >= self._started_at + self._timings.restart:
                     problems.clear("KeepalivedFailed", "keepalived")
-            elif now >= self._started_at + _RESTART_SECONDS:
+            elif now >= self._started_at + self._timings.restart:
                 self._started_at = now
                 self._keepalived = Keepalived(
                     self._context.config.state_dir, election, self.held, self._wakeup
@@ -161,6 +152,10 @@ class Holder:
         else:
             addresses.hold(address, link.index, lease)
         self.held[address] = link.index
-        self._announce(address, link)
-        pause = _ANNOUNCE_AFTER[count] if count < len(_ANNOUNCE_AFTER) else RENEW_SECONDS
+        self._lans.on(link).announce(address)
+        pause = (
+            self._timings.announcements[count]
+            if count < len(self._timings.announcements)
+            else self._timings.renew
+        )
         self._renewals[address] = (now + pause, count + 1, lease)

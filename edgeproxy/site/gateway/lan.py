@@ -1,8 +1,9 @@
 """Asks a LAN who has an address, and tells it that this node has: ARP, and IPv6 neighbour discovery."""
 
+import asyncio
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from edgeproxy.cluster.records import Family, family_of
@@ -73,6 +74,43 @@ class Lan:
             self._nd = discovery_socket(self.name, {0: _ADVERTISEMENT << 8})
         packet = _ND_LAYOUT.pack(kind, flags, packed(address), option, 1, self._mac())
         self._nd.sendto(packet, (to, 0, 0, self._index))
+
+
+class Lans:
+    """Each link's sockets are opened when they are first needed, which may raise OSError."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, Lan] = {}
+
+    def on(self, link: Link) -> Lan:
+        if link.index not in self._open:
+            self._open[link.index] = Lan(link)
+        return self._open[link.index]
+
+    def keep_only(self, links: Iterable[Link]) -> None:
+        names = {link.index: link.name for link in links}
+        for index in [index for index, lan in self._open.items() if names.get(index) != lan.name]:
+            self._open.pop(index).close()
+
+    async def who_has(
+        self, questions: Collection[tuple[str, Link]], times: int, wait: float
+    ) -> dict[str, set[bytes]]:
+        """The MACs that answer for each address on its link. One that cannot be asked about is left out."""
+        self._answers()  # Those that wait are old.
+        asked = {(address, link.index) for address, link in questions}
+        found: dict[str, set[bytes]] = {}
+        for _ in range(times):
+            for address, link in questions:
+                if self.on(link).ask(address):
+                    found.setdefault(address, set())
+            await asyncio.sleep(wait)
+            for index, address, mac in self._answers():
+                if (address, index) in asked:
+                    found.get(address, set()).add(mac)
+        return found
+
+    def _answers(self) -> list[tuple[int, str, bytes]]:
+        return [(index, *answer) for index, lan in self._open.items() for answer in lan.answers()]
 
 
 def discovery_socket(link: str, words: dict[int, int]) -> socket.socket:

@@ -1,34 +1,24 @@
 """Follows the gateway Services, and decides which addresses this node serves and may hold."""
 
-import asyncio
-import random
 from collections.abc import Callable
-from contextlib import suppress
 
-from edgeproxy.cluster.records import Key, Node, Record, Service
+from edgeproxy.cluster.records import Key, Node, Record
 from edgeproxy.dataplane.progress import Progress
-from edgeproxy.host.facts import Link
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.choice import ScopedService
-from edgeproxy.scope.findings import Origin, Publisher
-from edgeproxy.site.gateway import hearing
-from edgeproxy.site.gateway.claims import Claims, claims_of, is_gateway, router_ids
-from edgeproxy.site.gateway.election import Election, Router, priority, while_silent
-from edgeproxy.site.gateway.eligibility import Candidacy, Standing, link_obstacle, obstacle
+from edgeproxy.scope.findings import Findings, Origin, Publisher, values_of
+from edgeproxy.site.gateway.claims import is_gateway
+from edgeproxy.site.gateway.election import Election, Router, last_resort, priority
+from edgeproxy.site.gateway.eligibility import Candidacy, Standing, obstacle
 from edgeproxy.site.gateway.holder import Holder
-from edgeproxy.site.gateway.link_reports import LinkReports, Report
-from edgeproxy.site.gateway.placement import Placement, Reach, place, reserved_addresses
-from edgeproxy.site.gateway.watch import Sighting, Watch
-from edgeproxy.site.members import Roster
+from edgeproxy.site.gateway.plan import Plan, make_plan
+from edgeproxy.site.gateway.survey import Sighting, Survey
+from edgeproxy.site.gateway.timings import Timings
+from edgeproxy.site.members import roster_of
 from edgeproxy.site.status import GatewayStatus
-
-_LOOK_SECONDS = 4  # Between looks at the LAN, at least. A large group looks less often.
-_ELECTION_SECONDS = 2  # After news, there may be a new holder by then.
-_FIRST_LOOK_TIMES = 3  # As in RFC 5227.
-_RETRY_SECONDS = 0.25
 
 
 class Gateways:
@@ -38,68 +28,46 @@ class Gateways:
         publisher: Publisher,
         host: HostMonitor,
         progress: Progress,
-        changed: Callable[[], None],
+        accepted_changed: Callable[[], None],
+        timings: Timings = Timings(),  # noqa: B008
     ) -> None:
         self.accepted: frozenset[str] = frozenset()  # Claimed, and answered by no stranger.
-        self._context, self._host, self._progress, self._changed = context, host, progress, changed
-        self._publisher = publisher
-        self._enabled = context.config.proxy.enabled and not context.config.policy.node_local_only
-        self._roster = Roster()
-        self._dead: frozenset[str] = frozenset()
-        self._relayed: frozenset[str] = frozenset()
+        self._context, self._publisher, self._host, self._progress = context, publisher, host, progress
+        self._accepted_changed, self._timings, self._wakeup = accepted_changed, timings, Wakeup()
         self._services: dict[Key, ScopedService] = {}
-        self._stale = False
-        self._claims = Claims()
-        self._ids: dict[str, int] = {}
-        self._placements: dict[str, Placement] = {}
-        self._links: dict[str, Link] = {}  # Where each address can be asked about.
-        self._own_link: Link | None = None  # The election's.
-        self._cut_off = False  # That link has lost its carrier, or the Node's address.
-        self._had_own_address = ""  # The name of the link that last did.
-        self._unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
-        self._sightings: dict[str, Sighting] = {}
-        self._ineligible: dict[str, str] = {}
+        self._plan, self._plan_is_stale = Plan(), True
+        self._ineligible: dict[str, str] = {}  # Why, by address.
         self._warned: set[ObjectRef] = set()
-        self._wakeup, self._look_now, self._listen_now = Wakeup(), Wakeup(), Wakeup()
-        self._hearing = hearing.Hearing()
-        self._reports = LinkReports(self._own_report, self._wakeup, self._report_arrived_by)
-        self._watch = Watch()
-        self._holder = Holder(context, self._wakeup, lambda what, link: self._watch.lan(link).announce(what))
-        context.store.observers.append(self._object_changed)
-        context.view.observers.append(self._service_changed)
-        context.view.on_settled.append(self._settled)
-        host.observers.append(self._host_changed)
+        self._survey = Survey(context.problems, timings, self._wakeup)
+        self._holder = Holder(context, timings, self._wakeup, self._survey.lans)
+        if context.config.proxy.enabled and not context.config.policy.node_local_only:
+            context.store.observers.append(self._object_changed)
+            context.view.observers.append(self._service_changed)
+            context.findings.observers.append(self._findings_changed)
+            context.view.on_settled.append(lambda: self._wakeup() if self._plan_is_stale else None)
+            host.observers.append(self._mark_stale)
 
     def adopt(self, accepted: frozenset[str]) -> None:
+        """Publish at once what an earlier agent had accepted, so that the first rules go on serving it."""
         self.accepted = accepted
-
-    def follow(self, roster: Roster, dead: frozenset[str], relayed: frozenset[str]) -> None:
-        self._roster, self._dead, self._relayed = roster, dead, relayed
-        self._plan()
-        self._look_now()
+        self._make_plan()
+        self._accept()
 
     async def run(self) -> None:
         try:
-            await run_together(
-                {
-                    "gateway-lan": self._keep_looking(),
-                    "gateway-hearing": self._keep_listening(),
-                    "gateway-holder": self._keep_holding(),
-                }
-            )
+            await run_together({"gateway-survey": self._survey.run(), "gateway-holder": self._keep_holding()})
         finally:
             self._holder.step_aside()
-            self._watch.keep_only(())
-            self._reports.close()
 
     async def close(self) -> None:
         await self._holder.close()
 
     def status(self) -> tuple[GatewayStatus, ...]:
-        return tuple(self._describe(*each) for each in sorted(self._claims.by_address.items()))
+        return tuple(map(self._describe, sorted(self._plan.services)))
 
-    def _describe(self, address: str, services: tuple[Service, ...]) -> GatewayStatus:
-        names, seen = tuple("/".join(each.key) for each in services), self._sightings.get(address, Sighting())
+    def _describe(self, address: str) -> GatewayStatus:
+        names = tuple("/".join(each.service.key) for each in self._plan.services[address])
+        seen = self._survey.sightings.get(address, Sighting())
         if seen.stranger:
             return GatewayStatus(address, names, "refused", reason=_answered(address, seen))
         if address in self._holder.held:
@@ -110,110 +78,63 @@ class Gateways:
             address, names, "standby" if address in self.accepted else "checking", seen.member
         )
 
+    def _mark_stale(self) -> None:
+        self._plan_is_stale = True
+        self._wakeup()
+
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
-        self._stale |= isinstance(new or old, Node)
+        if self._services and isinstance(new or old, Node):
+            self._mark_stale()
 
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         if old and self._services.pop(old.service.key, None):
-            self._stale = True
-        if new and self._enabled and is_gateway(new.service):
-            self._services[new.service.key], self._stale = new, True
+            self._mark_stale()
+        if new and is_gateway(new.service):
+            self._services[new.service.key] = new
+            self._mark_stale()
 
-    def _settled(self) -> None:
-        if self._stale:
-            self._plan()
+    def _findings_changed(self, old: Findings, new: Findings) -> None:
+        if self._services and old.members is not new.members:
+            self._wakeup()
 
-    def _host_changed(self) -> None:
-        if self._context.view.complete:
-            self._plan()
+    async def _keep_holding(self) -> None:
+        while True:
+            # A view that is catching up may lack the Service that takes over an address from another.
+            if self._plan_is_stale and self._context.view.settled:
+                self._make_plan()
+            failure = None
+            try:
+                self._accept()
+                seconds = self._hold()
+            except OSError as error:
+                seconds, failure = self._timings.look, f"cannot put them on this node: {error.strerror}"
+            self._context.problems.set("AddressFailed", "gateway addresses", failure)
+            await self._wakeup.wait(seconds)
 
-    def _plan(self) -> None:
-        self._stale, claims = False, Claims()
-        if self._services and self._roster.group:
-            services = [scoped.service for scoped in self._services.values()]
-            cidrs = self._context.config.proxy.gateway_cidrs
-            claims = claims_of(services, self._roster.group, cidrs, self._reserved())
-        earlier = self._placements, self._cut_off
-        self._claims, self._ids = claims, router_ids(claims.by_address)
-        self._find_own_link()
-        self._placements = {address: self._place(address) for address in claims.by_address}
-        self._links = {address: each.link for address, each in self._placements.items() if each.link}
-        if (self._placements, self._cut_off) != earlier:
-            self._look_now()
-            self._listen_now()
-        self._accept()
-
-    def _reserved(self) -> dict[str, str]:
-        reserved = reserved_addresses(self._host.facts)
-        for node in self._context.store.nodes.values():
-            reserved |= dict.fromkeys(node.addresses, f"the address of Node {node.name}")
-        return reserved
-
-    def _find_own_link(self) -> None:
-        facts, own = self._host.facts, self._roster.own
-        link = next((link for link in facts.links if own and own.address in link.addresses), None)
-        if link:
-            self._had_own_address = link.name
-        self._cut_off = bool(self._roster.peers) and not (link and facts.has_carrier(link))
-        self._own_link = link or next((link for link in facts.links if link.has_default_route), None)
-
-    def _place(self, address: str) -> Placement:
-        was_known = self._placements.get(address, Placement()).known
-        named = self._context.config.proxy.gateway_link
-        return place(address, self._host.facts, self._own_link, named, was_known)
-
-    def _own_report(self) -> Report:
-        routers = {}
-        for address, each in self._placements.items():
-            at_home = not each.obstacle and each.link == self._own_link
-            lan = (Reach.OWN_LAN if at_home else Reach.OTHER_LAN) if each.known else Reach(0)
-            hindered = link_obstacle(each, self._reports.reaches(self._ids[address]), self._roster.peers)
-            routers[self._ids[address]] = lan if hindered else lan | Reach.SERVES
-        return Report(frozenset(link.mac for link in self._links.values()), routers)
-
-    def _report_arrived_by(self, index: int) -> None:
-        """Two links on one LAN both answer ARP, but keepalived hears only the one with the Node's address.
-
-        A member that sends to the other is told better, or this node would win beside the true holder.
-        """
-        own, link = self._roster.own, self._own_link
-        if own and link and link.mac and link.index != index and not self._cut_off:
-            with suppress(OSError):
-                self._watch.lan(link).announce(own.address)
-
-    def _reported_macs(self) -> dict[bytes, str]:
-        theirs = {mac: name for name, report in self._reports.by_member.items() for mac in report.macs}
-        # A node with two links on one LAN hears its own answers.
-        return theirs | {link.mac: "" for link in self._host.facts.links}
-
-    def _is_current(self, address: str, seen: Sighting) -> bool:
-        return address in self._links and self._links[address].index == seen.link
+    def _make_plan(self) -> None:
+        config, store, earlier = self._context.config, self._context.store, self._plan
+        self._plan, self._plan_is_stale = Plan(), False
+        if self._services:
+            nodes = store.nodes.values()
+            roster = roster_of(store.own_node, nodes, config.policy.group_labels, whole=False)
+            self._plan = make_plan(earlier, self._services, roster, nodes, self._host.facts, config.proxy)
 
     def _accept(self) -> None:
-        claimed = self._claims.by_address
-        self._sightings = {
-            address: seen
-            for address, seen in self._sightings.items()
-            if address in claimed and (seen.stranger or self._is_current(address, seen))
-        }
-        taken = {address for address, seen in self._sightings.items() if seen.stranger}
-        accepted = frozenset(((self.accepted | self._sightings.keys()) & claimed.keys()) - taken)
-        if accepted != self.accepted:
-            self.accepted = accepted
-            self._changed()
+        """Publish the addresses that no stranger answers for, and warn of the rest."""
+        self._survey.follow(self._plan, self._silent_members(), self._holder.held)
         served: dict[Key, tuple[str, ...]] = {}
-        refusals = {key: list(told) for key, told in self._claims.refusals.items()}
-        for address, services in claimed.items():
-            for key in (service.key for service in services):
-                if address in accepted:
+        refusals = {key: list(told) for key, told in self._plan.refusals.items()}
+        for address, services in self._plan.services.items():
+            seen = self._survey.sightings.get(address)
+            for key in (each.service.key for each in services):
+                if seen and seen.stranger:
+                    refusals.setdefault(key, []).append(_answered(address, seen))
+                elif seen or address in self.accepted:
                     served[key] = (*served.get(key, ()), address)
-                elif address in taken:
-                    refusals.setdefault(key, []).append(_answered(address, self._sightings[address]))
+        if (accepted := frozenset[str]().union(*served.values())) != self.accepted:
+            self.accepted = accepted
+            self._accepted_changed()
         self._publisher.set_gateways(served, Origin.LAN)
-        self._warn(refusals)
-        self._wakeup()
-
-    def _warn(self, refusals: dict[Key, list[str]]) -> None:
         warnings = {
             ObjectRef("Service", *key, self._services[key].service.uid): "; ".join(told)
             for key, told in refusals.items()
@@ -223,108 +144,52 @@ class Gateways:
             self._context.problems.set("GatewayRefused", subject, warnings.get(subject))
         self._warned = set(warnings)
 
-    async def _keep_looking(self) -> None:
-        news = True
-        while True:
-            self._watch.keep_only(
-                [*self._links.values(), *filter(None, [self._own_link])] if self._links else ()
-            )
-            if self._placements and self._roster.own and self._roster.peers:
-                self._reports.exchange(self._roster.own, self._roster.peers)
-            else:
-                self._reports.close()
-            failure = None
-            try:
-                if self._links:
-                    await self._look()
-            except OSError as error:
-                failure = f"cannot ask the LAN whether they are free: {error.strerror}"
-            self._context.problems.set("GatewayFailed", "gateway addresses", failure)
-            # The jitter also parts two groups that were given one address, and gave way to each other.
-            pause = max(_LOOK_SECONDS, len(self._roster.peers) / 4) * random.uniform(1, 2)
-            if self._cut_off or self._unheard:
-                pause = random.uniform(0.5, 1.5)  # The looks stand in for the election.
-            elif news:
-                pause = _ELECTION_SECONDS
-            news = await self._look_now.wait(pause if self._placements else None)
-
-    async def _look(self) -> None:
-        routine = self._links.keys() <= self._sightings.keys() and not (self._cut_off or self._unheard)
-        times = 1 if routine else _FIRST_LOOK_TIMES
-        self._sightings |= await self._watch.look(self._links, self._roster.peers, self._reported_macs, times)
-        self._unheard = {
-            address: self._unheard.get(address, 0) + 1
-            for address, seen in self._sightings.items()
-            if seen.member in self._dead and seen.member in self._roster.peers
-        }
-        self._accept()
-
-    async def _keep_listening(self) -> None:
-        while True:
-            own, members = self._own_link, [peer.address for peer in self._roster.peers.values()]
-            questions = {link.index: address for address, link in self._links.items() if link != own}
-            if not (questions and own and members):
-                self._hearing = hearing.Hearing()
-                await self._listen_now.wait(_LOOK_SECONDS if questions else None)
-                continue
-            earlier = self._hearing.silent
-            with suppress(OSError):  # A link has just gone.
-                lans = {link.index: self._watch.lan(link) for link in (own, *self._links.values())}
-                await hearing.listen(self._hearing, lans, questions, members, set(self._holder.held.values()))
-            if self._hearing.silent != earlier:
-                self._wakeup()
-            await asyncio.sleep(hearing.ROUND_SECONDS)
-
-    async def _keep_holding(self) -> None:
-        while True:
-            seconds: float | None = _RETRY_SECONDS
-            failure, held = None, set(self._holder.held)
-            try:
-                # An address draws traffic, so it waits for the rules, unless it is here already.
-                if self._context.view.settled and (
-                    self._progress.programmed.is_set() or self._holder.present(self._ids)
-                ):
-                    seconds = self._hold()
-            except OSError as error:
-                seconds, failure = _LOOK_SECONDS, f"cannot put them on this node: {error.strerror}"
-            self._context.problems.set("AddressFailed", "gateway addresses", failure)
-            if held - self._holder.held.keys():
-                self._look_now()
-            await self._wakeup.wait(seconds)
+    def _silent_members(self) -> frozenset[str]:
+        """VRRP runs between the Nodes' addresses, so a member that is heard only through its pods is one."""
+        states = values_of(self._context.findings.latest.members)
+        return frozenset(
+            name for name, each in states.items() if each.liveness == "dead" or each.only_by_pods
+        )
 
     def _hold(self) -> float | None:
-        own, own_link, peers = self._roster.own, self._own_link, self._roster.peers
-        isolated = own_link is not None and own_link.index in self._hearing.silent
-        standing = Standing(self._roster, self._relayed, self._had_own_address, self._cut_off, isolated)
-        candidacies = {address: self._candidacy(address) for address in self._placements}
-        self._ineligible = {
-            key: why for key, each in candidacies.items() if (why := obstacle(each, standing))
-        }
-        present, routers = self._holder.present(self._ids), []
-        # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
-        checked = (self._sightings.keys() | present.keys()) & self.accepted & self._links.keys()
-        for address in sorted(checked - self._ineligible.keys()):
-            assert own
-            rank, link = priority(own, candidacies[address].services, address), self._links[address]
-            if link != own_link and not self._hearing.hears(link.index, link.index in present.values()):
-                rank = while_silent(rank)
-            routers.append(Router(address, self._ids[address], rank))
+        """Return the seconds until it must be called again."""
+        plan, survey, silent = self._plan, self._survey, self._silent_members()
+        own, peers, present = plan.roster.own, plan.roster.peers, self._holder.present(plan.ids)
+        if not (self._progress.programmed.is_set() or present):
+            return self._timings.retry  # An address draws traffic, so it waits for the rules.
+        members = self._context.findings.latest.members
+        relayed = frozenset(name for name, fact in members.items() if fact.value.relay) - silent
+        isolated = plan.own_link is not None and plan.own_link.index in survey.hearing.silent
+        standing = Standing(plan.roster, relayed, plan.node_link, plan.cut_off, isolated)
+        self._ineligible = {each: obstacle(self._candidacy(each), standing) for each in plan.services}
+        links, routers = {}, []
+        for address, link in sorted(plan.links.items()):
+            # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
+            checked = address in self.accepted and (address in survey.sightings or address in present)
+            if own and checked and not self._ineligible[address]:
+                rank = priority(own, plan.services[address], address)
+                hears = link == plan.own_link or survey.hearing.hears(
+                    link.index, link.index in present.values()
+                )
+                links[address] = link
+                routers.append(Router(address, plan.ids[address], rank if hears else last_resort(rank)))
         election = None
-        if own and own_link and peers and not self._cut_off:
+        if own and plan.own_link and peers and not plan.cut_off:
             others = tuple(sorted({peer.address for peer in peers.values()}))
-            election = Election(own_link.name, own.address, others, tuple(routers))
-        links = {router.address: self._links[router.address] for router in routers}
-        contested = bool(peers.keys() - self._dead or self._cut_off)
-        return self._holder.update(election, links, contested)
+            election = Election(plan.own_link.name, own.address, others, tuple(routers))
+        seconds = self._holder.update(election, links, contested=bool(peers.keys() - silent or plan.cut_off))
+        survey.follow(plan, silent, self._holder.held)
+        return seconds
 
     def _candidacy(self, address: str) -> Candidacy:
+        plan, survey = self._plan, self._survey
         return Candidacy(
             address,
-            [self._services[each.key] for each in self._claims.by_address[address]],
-            self._placements[address],
-            self._reports.reaches(self._ids[address]),
-            self._sightings.get(address, Sighting()).member,
-            self._unheard.get(address, 0),
+            plan.services[address],
+            plan.placements[address],
+            survey.reports.reaches(plan.ids[address]),
+            survey.sightings.get(address, Sighting()).member,
+            survey.unheard.get(address, 0),
         )
 
 

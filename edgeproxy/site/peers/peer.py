@@ -72,7 +72,9 @@ class Peer:
     @property
     def state(self) -> tuple[MemberState, Origin]:
         state = MemberState(
-            "dead" if self.dead else "alive" if self.heard or self.relay else "unknown", self.relay
+            "dead" if self.dead else "alive" if self.heard or self.relay else "unknown",
+            self.relay,
+            self.known_by_pods,
         )
         return state, Origin.EARLIER_AGENT if self.direct.inherited else Origin.PROBES
 

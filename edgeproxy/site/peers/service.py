@@ -19,8 +19,6 @@ class Reachability(Struct, frozen=True):
 
     states: dict[str, tuple[MemberState, Origin]] = {}
     relays: dict[str, str] = {}  # The member that a peer's frames go to, if not to the peer itself.
-    silent: frozenset[str] = frozenset()  # Not heard at the Node's address, even through a relay.
-    relayed: frozenset[str] = frozenset()  # Heard only through a relay.
 
 
 class Peers:
@@ -48,12 +46,9 @@ class Peers:
 
     def reachability(self) -> Reachability:
         peers, now = self.group.by_name, self.group.now
-        silent = frozenset(name for name, peer in peers.items() if peer.dead or peer.known_by_pods)
         return Reachability(
             {name: peer.state for name, peer in peers.items()},
             {name: relay for name, peer in peers.items() if (relay := peer.next_node(now))},
-            silent,
-            frozenset(name for name, peer in peers.items() if peer.relay) - silent,
         )
 
     def report_problems(self) -> None:

@@ -1,0 +1,171 @@
+"""Finds out who answers for each gateway address: nobody, a member, or a stranger.
+
+It also learns which links hear nothing, and which LANs the other members are on.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+
+from msgspec import Struct
+
+from edgeproxy.host.facts import Link
+from edgeproxy.host.links import read_neighbours, read_packets_received
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+from edgeproxy.site.gateway.eligibility import link_obstacle
+from edgeproxy.site.gateway.hearing import Hearing
+from edgeproxy.site.gateway.lan import Lans
+from edgeproxy.site.gateway.link_reports import LinkReports, Report
+from edgeproxy.site.gateway.placement import Reach
+from edgeproxy.site.gateway.plan import Plan
+from edgeproxy.site.gateway.timings import Timings
+
+_PROBES = 3  # For an address that is new or in doubt, as in RFC 5227.
+_WITNESSES = 4  # The members, and the neighbours, that are asked at a time on a quiet link.
+
+
+class Sighting(Struct, frozen=True):
+    member: str = ""
+    stranger: str = ""  # Its MAC.
+    link: int = 0  # The index of the link that was asked on.
+
+
+class Survey:
+    def __init__(self, problems: Problems, timings: Timings, changed: Callable[[], None]) -> None:
+        self.sightings: dict[str, Sighting] = {}
+        self.unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
+        self.hearing, self.lans = Hearing(), Lans()
+        self.reports = LinkReports(self._own_report, changed, self._report_arrived_by)
+        self._problems, self._timings, self._changed = problems, timings, changed
+        self._plan, self._silent, self._held = Plan(), frozenset[str](), dict[str, int]()
+        self._macs: dict[str, set[bytes]] = {}  # Those that last answered for each member's Node address.
+        self._look_now, self._listen_now = Wakeup(), Wakeup()
+
+    def follow(self, plan: Plan, silent: frozenset[str], held: Mapping[str, int]) -> None:
+        """`silent` are the members that do not answer at their Nodes' addresses."""
+        old, self._plan = self._plan, plan
+        if (old.placements, old.cut_off, old.roster) != (plan.placements, plan.cut_off, plan.roster):
+            self._look_now()
+            self._listen_now()
+        if (self._silent, self._held) != (silent, held):
+            self._silent, self._held = silent, dict(held)
+            self._look_now()
+        indexes = {address: link.index for address, link in plan.links.items()}
+        self.sightings = {
+            address: seen
+            for address, seen in self.sightings.items()
+            if address in plan.services and (seen.stranger or indexes.get(address) == seen.link)
+        }
+
+    async def run(self) -> None:
+        try:
+            await run_together(
+                {"gateway-lan": self._keep_looking(), "gateway-hearing": self._keep_listening()}
+            )
+        finally:
+            self.lans.keep_only(())
+            self.reports.close()
+
+    async def _keep_looking(self) -> None:
+        timings, news = self._timings, True
+        while True:
+            plan, failure = self._plan, None
+            self.lans.keep_only(filter(None, [*plan.links.values(), plan.own_link]) if plan.links else ())
+            if plan.placements and plan.roster.own and plan.roster.peers:
+                self.reports.exchange(plan.roster.own, plan.roster.peers)
+            else:
+                self.reports.close()
+            try:
+                if plan.links:
+                    await self._look(plan)
+            except OSError as error:
+                failure = f"cannot ask the LAN whether they are free: {error.strerror}"
+            self._problems.set("GatewayFailed", "gateway addresses", failure)
+            # The jitter also parts two groups that were given one address, and gave way to each other.
+            pause = max(timings.look, len(plan.roster.peers) / 4) * random.uniform(1, 2)
+            if plan.cut_off or self.unheard:
+                pause = timings.urgent_look * random.uniform(0.5, 1.5)
+            elif news:
+                pause = timings.election
+            news = await self._look_now.wait(pause if plan.placements else None)
+
+    async def _look(self, plan: Plan) -> None:
+        """An address that could not be asked about keeps its last sighting."""
+        links, peers, wait = plan.links, plan.roster.peers, self._timings.answer
+        routine = links.keys() <= self.sightings.keys() and not (plan.cut_off or self.unheard)
+        found = await self.lans.who_has(links.items(), 1 if routine else _PROBES, wait)
+        self._macs = {name: macs for name, macs in self._macs.items() if name in peers}
+        if set().union(*found.values()) - self._names().keys():
+            # Unless `arp_ignore` is set, a member answers for its Node's address on all of its links.
+            questions = {(peer.address, link) for peer in peers.values() for link in links.values()}
+            theirs = await self.lans.who_has(questions, 2, wait)
+            self._macs |= {name: macs for name, peer in peers.items() if (macs := theirs.get(peer.address))}
+        names = self._names()
+        for address, macs in found.items():
+            self.sightings[address] = Sighting(
+                min((names[mac] for mac in macs if names.get(mac)), default=""),
+                min((mac.hex(":") for mac in macs if mac not in names), default=""),
+                links[address].index,
+            )
+        self.unheard = {
+            address: self.unheard.get(address, 0) + 1
+            for address, seen in self.sightings.items()
+            if seen.member in self._silent
+        }
+        self._changed()
+
+    def _names(self) -> dict[bytes, str]:
+        """The members by their MACs. A node with two links on one LAN hears its own answers: those are ""."""
+        reported = [(name, report.macs) for name, report in self.reports.by_member.items()]
+        return {
+            mac: name
+            for name, macs in [*self._macs.items(), *reported, ("", self._plan.macs)]
+            for mac in macs
+        }
+
+    async def _keep_listening(self) -> None:
+        while True:
+            own, members = self._plan.own_link, [peer.address for peer in self._plan.roster.peers.values()]
+            questions = {link: address for address, link in self._plan.links.items() if link != own}
+            if not (questions and own and members):
+                self.hearing = Hearing()
+                await self._listen_now.wait()
+                continue
+            earlier = self.hearing.silent
+            with suppress(OSError):  # A link has just gone.
+                await self._listen({link.index: link for link in (own, *questions)}, members)
+                for link, address in questions.items():  # The members hear these even if nobody answers.
+                    self.lans.on(link).ask(address)
+            if self.hearing.silent != earlier:
+                self._changed()
+            await asyncio.sleep(self._timings.hearing)
+
+    async def _listen(self, links: Mapping[int, Link], members: Collection[str]) -> None:
+        self.hearing.note(await in_thread(read_packets_received, links), self._held.values())
+        quiet = [link for index, link in links.items() if self.hearing.is_quiet(index)]
+        neighbours = await in_thread(read_neighbours) if quiet else {}
+        for link in quiet:
+            for hosts in (list(members), neighbours.get(link.index, [])):
+                for address in random.sample(hosts, min(_WITNESSES, len(hosts))):
+                    self.lans.on(link).ask(address)
+
+    def _own_report(self) -> Report:
+        plan, routers = self._plan, {}
+        for address, each in plan.placements.items():
+            at_home = not each.obstacle and each.link == plan.own_link
+            lan = (Reach.OWN_LAN if at_home else Reach.OTHER_LAN) if each.known else Reach(0)
+            hindered = link_obstacle(each, self.reports.reaches(plan.ids[address]), plan.roster.peers)
+            routers[plan.ids[address]] = lan if hindered else lan | Reach.SERVES
+        return Report(frozenset(link.mac for link in plan.links.values()), routers)
+
+    def _report_arrived_by(self, index: int) -> None:
+        """Two links on one LAN both answer ARP, but keepalived hears only the one with the Node's address.
+
+        A member that sends to the other is told better, or this node would win beside the true holder.
+        """
+        own, link = self._plan.roster.own, self._plan.own_link
+        if own and link and link.mac and link.index != index and not self._plan.cut_off:
+            with suppress(OSError):
+                self.lans.on(link).announce(own.address)
