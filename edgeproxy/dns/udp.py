@@ -15,11 +15,6 @@ from edgeproxy.scope.dns_addresses import CHECK_QUERY
 _BUFFER_SIZE = 1 << 20  # Some 2,500 queries: a burst waits here while the loop does other work.
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 
-# Being woken costs more than a query does. So under load, as a network card holds back its interrupts, the
-# listener pauses to let the next batch fill. One lookup is two queries at once, and never causes a pause.
-_BUSY = 4
-_GATHER_SECONDS = 0.0002
-
 
 class UdpListener:
     """It owns the socket, which must not block."""
@@ -30,6 +25,7 @@ class UdpListener:
         self._batch = Batch(sock.family)
         self._pending = 0  # Replies that wait for an upstream, or for their client's turn.
         self._reading = True
+        self._cpu_offset: float | None = None  # The processor's clock less the wall's, during one batch.
         for forced, capped in ((_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF)):
             try:
                 sock.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_SIZE)
@@ -50,6 +46,7 @@ class UdpListener:
         if count <= 0:
             return
         self._stats.udp_queries += count
+        self._cpu_offset = None
         data, query_sizes, reply_sizes = batch.data, batch.query_sizes, batch.reply_sizes
         packed, unsent = self._responder.packed.fixed, 0
         for slot, start, body in batch.first[count]:
@@ -66,8 +63,6 @@ class UdpListener:
             data[body : body + size] = reply
             reply_sizes[slot] = size + ID_SIZE
         self._send(unsent, count)
-        if _BUSY <= count < SLOTS // 2:
-            time.sleep(_GATHER_SECONDS)
 
     def _send(self, first: int, end: int) -> None:
         while first < end:
@@ -81,10 +76,16 @@ class UdpListener:
         outcome = None
         # The agent's check of a pod's path may bear that pod's address, and must not wait behind its queries.
         if client not in scheduler.throttled or query == CHECK_QUERY:
-            began = scheduler.cpu_clock()
+            # The processor's clock is a system call, so it is read only once in a batch, and after a slow
+            # query.
+            began = time.perf_counter()
+            if self._cpu_offset is None:
+                self._cpu_offset = scheduler.cpu_clock() - began
             outcome = responder.respond(query, False, client)
-            if (seconds := scheduler.cpu_clock() - began) > scheduler.costly:
-                scheduler.throttle(client, seconds)
+            if time.perf_counter() - began > scheduler.costly:
+                seconds, self._cpu_offset = scheduler.cpu_clock() - (began + self._cpu_offset), None
+                if seconds > scheduler.costly:
+                    scheduler.throttle(client, seconds)
             if isinstance(outcome, bytes):
                 return outcome
         elif not scheduler.has_room(client):
