@@ -64,11 +64,13 @@ def test_a_client_at_the_limit_trades_an_overdue_lookup_for_a_new_one(serve, ups
     assert dict(read_reply(noisy) for _ in range(2)) == {1: "SERVFAIL", 2: FIRST}
 
 
-def test_a_dead_domain_does_not_make_its_upstream_look_dead(serve, upstream, clients):
+def test_a_dead_domain_does_not_make_its_upstream_look_dead(serve, upstream):
     """The second upstream is often a public one, which lacks the site's own names."""
     first, second = upstream(), upstream(port=54, answer=SECOND[0])
-    first.behave = ignore_dead_domain
     server = serve(upstreams=(first.address, second.address))
+    assert server.ask("first.test") == "NXDOMAIN"
+    # The probe that follows is still unanswered when the next query comes, as on a slow link.
+    first.behave = lambda query, *_: None if str(query.question[0].name) == "example.com." else []
     assert server.ask("dead.test") == "NXDOMAIN"
     assert server.ask("example.com") == FIRST
 
@@ -100,4 +102,4 @@ def test_costly_udp_queries_wait_behind_another_clients_and_are_limited(serve, c
     assert read_reply(quiet) == (1, ["10.96.0.20"])
     assert server.stats.overloads > 25
     server.delete(*BIG)
-    wait_equal(lambda: len(server.server._responder.scheduler.throttled), 0)
+    wait_equal(lambda: len(server.server.responder.scheduler.throttled), 0)
