@@ -8,10 +8,10 @@ import pytest
 
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
-from edgeproxy.lab.loss import lossy
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import REFUSED, Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab.loss import lossy
 from tests.lab.site.group import (
     Group,
     drop_input,

@@ -65,7 +65,9 @@ def test_open_flows_outlast_the_upgrade_of_each_node_and_its_undoing(lab):
             )
             ring.wait_until_hops_work()
         with cut(*ring.nodes[1:]):  # We relay between two agents of the release.
-            wait_equal(lambda: [peer_of(*pair).relay for pair in (ring.nodes[1:], ring.nodes[:0:-1])], ["a", "a"])
+            wait_equal(
+                lambda: [peer_of(*pair).relay for pair in (ring.nodes[1:], ring.nodes[:0:-1])], ["a", "a"]
+            )
             ring.wait_until_hops_work()
         for node in ring.nodes[1:]:
             replace(node)

@@ -1,4 +1,4 @@
-"""What is probed, and the reprieve, through a real store and view."""
+"""What is probed, and the grace period, through a real store and view."""
 
 import asyncio
 
@@ -11,7 +11,9 @@ from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
-from edgeproxy.site.probes import Outcome
+from edgeproxy.scope.findings import Origin
+from edgeproxy.site.memory import Memory
+from edgeproxy.site.probes import DeadPort, KnownPeer, Outcome
 from edgeproxy.site.probing.endpoints import MAX_PORTS
 from edgeproxy.site.service import Site
 from tests.quick.site.simulation import node
@@ -192,3 +194,29 @@ def test_an_endpoint_without_tcp_is_taken_on_the_word_of_its_node(world):
     world.reconnected_at = world.time
     world.put(unready(own), unready(silent), ports=(UDP,))
     assert world.in_use() == {own.address}
+
+
+def test_an_earlier_agents_verdicts_say_so_until_probes_confirm_them(world):
+    world.put(NEAR)
+    world.view.refresh()
+    peers = {"near": KnownPeer(node("near", 2).addresses[0], answered=True, dead=True, relay="")}
+    world.site._follow_nodes(Memory("here", peers=peers))
+    world.endpoints.presume_dead([DeadPort("near", NEAR.address, 80, gone=True)])
+    group = world.site._peers.group
+
+    def origins():
+        world.site._publish_members()
+        found = world.context.findings.latest
+        assert found.is_dead("near")
+        return {found.members["near"].origin, found.probes["default", "web"].origin}
+
+    for _ in range(3):
+        group.schedule.take(group.now)
+        group.judge({}, {})
+        world.tick(Outcome.SILENCE)
+        assert origins() == {Origin.EARLIER_AGENT}
+    for _ in range(3):
+        group.schedule.take(group.now)
+        group.judge({}, {})
+        world.tick(Outcome.SILENCE)
+    assert origins() == {Origin.PROBES}
