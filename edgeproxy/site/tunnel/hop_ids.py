@@ -9,7 +9,7 @@ from edgeproxy.site.members import Member
 # those, so their rules match no such hop, and no such hop's rule matches their packets.
 _LAST_PLAIN_ID = 0xFF
 # Of the higher ids, those that the same programs' marks would spell are given out last.
-_CONTESTED_IDS = frozenset((*range(0x200, 0x300), *range(0xA00, 0xF00), 0x337, *range(0x100, 0x1000, 0x100)))
+_CONTESTED_IDS = (*range(0x200, 0x300), *range(0xA00, 0xF00), 0x337, *range(0x100, 0x1000, 0x100))
 
 
 def assign_hops(
@@ -22,7 +22,8 @@ def assign_hops(
         return hops
     free = set(range(1, most + 1)).difference(hops.values())
     plain = {hop for hop in free if hop <= _LAST_PLAIN_ID}
-    tiers = [sorted(tier) for tier in (plain, free - plain - _CONTESTED_IDS, free & _CONTESTED_IDS)]
+    contested = free.intersection(_CONTESTED_IDS)
+    tiers = [sorted(tier) for tier in (plain, free - plain - contested, contested)]
     for member in waiting[: len(free)]:
         tier = next(filter(None, tiers))
         hops[member.name] = tier.pop(member.identity.number % len(tier))

@@ -1,15 +1,18 @@
 """What the tunnel consists of. No I/O.
 
-A marked packet finds its node's table, whose one route leads to that node's tunnel address. A neighbour
-entry gives the MAC, and a forwarding entry the node that gets the frame: that node itself on DIRECT_VNI,
-or a relay on RELAY_VNI. A relay sends whatever comes in on RELAY_VNI straight out again, and only ever
-to the frame's own node on DIRECT_VNI. So it keeps no state, and no frame takes more than two steps.
+The routing is the same for every node: a marked packet finds that node's table, whose one route leads to the
+node's tunnel address, and a neighbour entry gives its MAC. Only the last step depends on the node's `Way`.
+A forwarding entry sends the frame to the node itself on DIRECT_VNI, or to a relay on RELAY_VNI.
+
+A relay sends whatever comes in on RELAY_VNI straight out again, and only ever to the frame's own node on
+DIRECT_VNI. So it keeps no state, and no frame takes more than two steps.
 
 No link has the tunnel addresses, only a local route: Calico takes the newest link's address for the node's.
 """
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -30,14 +33,30 @@ _UDP = 17
 _PLACEHOLDER = "127.47.93.1"
 
 
+class Direct(Struct, frozen=True, gc=False):
+    """Straight to the node's address."""
+
+
+class Relayed(Struct, frozen=True, gc=False):
+    relay: Member
+
+
+# How a node is reached. Another kind of path is one more class here, and one more case in `_delivery`.
+Way: TypeAlias = Direct | Relayed
+
+
+class Remote(Struct, frozen=True, gc=False):
+    member: Member
+    way: Way
+    hop: int  # The id that marks the flows to it. 0 if the mark has no room for one.
+    in_group: bool
+
+
 class Layout(Struct, frozen=True):
     own: Member
     node_addresses: tuple[str, ...]  # Those of its Node that the host has.
     mtu: int
-    peers: dict[str, Member]
-    others: dict[str, Member]
-    hops: dict[str, int]
-    relays: dict[str, str]  # For each peer that is not reached directly, the peer in between.
+    remotes: dict[str, Remote]  # By name.
     marks: Marks
 
     @property
@@ -46,12 +65,8 @@ class Layout(Struct, frozen=True):
         return self.own.address if self.own.address in self.node_addresses else ""
 
     @property
-    def members(self) -> dict[str, Member]:
-        return self.peers | self.others
-
-    @property
     def can_relay(self) -> bool:
-        return len(self.peers) >= 2
+        return sum(remote.in_group for remote in self.remotes.values()) >= 2
 
 
 def wanted(
@@ -62,20 +77,29 @@ def wanted(
     `relay_link` is 0 if there is none. `priorities` has the first rule's, for each family that the link has.
     `by_port` says whether the kernel's rules can match a port.
     """
-    for name, member in layout.members.items():
-        if relay := layout.peers.get(layout.relays.get(name, "")):
-            yield entries.forwarding(hop_link, member.identity.mac, relay.address, RELAY_VNI)
-        else:
-            yield entries.forwarding(hop_link, member.identity.mac, member.address)
-        if relay_link and name in layout.peers:
-            yield entries.forwarding(relay_link, member.identity.mac, member.address, DIRECT_VNI)
+    for remote in layout.remotes.values():
+        yield from _delivery(remote, hop_link)
+        if relay_link and remote.in_group:
+            yield entries.forwarding(
+                relay_link, remote.member.identity.mac, remote.member.address, DIRECT_VNI
+            )
     yield entries.address(hop_link, _PLACEHOLDER)
     for family, first in priorities.items():
         yield from _routing(layout, hop_link, family, first, by_port)
 
 
+def _delivery(remote: Remote, link: int) -> Iterator[Entry]:
+    mac = remote.member.identity.mac
+    match remote.way:
+        case Direct():
+            yield entries.forwarding(link, mac, remote.member.address)
+        case Relayed(relay):
+            yield entries.forwarding(link, mac, relay.address, RELAY_VNI)
+
+
 def _routing(layout: Layout, link: int, family: Family, first: int, by_port: bool) -> Iterator[Entry]:
-    # The kernel tries rules one by one, so most packets jump to the last, and the group's come before others.
+    # The kernel tries rules one by one. So unmarked packets jump to the last of ours, and the rules for the
+    # group's nodes come before those for other nodes.
     jumps, group, others, last = range(first, first + COUNT)
     marks, domain = layout.marks, socket_family(family)
     jump = partial(Rule, domain, jumps, GO_TO, goto=last)
@@ -90,11 +114,11 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
         yield jump(ip_proto=_UDP, dport_range=f"{HOP_PORT}:{HOP_PORT}")
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
     source = next((each for each in layout.node_addresses if family_of(each) == family), None)
-    for name, member in layout.members.items():
-        address = member.identity.tunnel_address(family)
-        yield entries.neighbour(link, address, member.identity.mac)
+    for remote in layout.remotes.values():
+        address = remote.member.identity.tunnel_address(family)
+        yield entries.neighbour(link, address, remote.member.identity.mac)
         yield entries.host_route(FIRST_TABLE, link, address, source)
-        if hop := layout.hops.get(name):
-            table, priority = FIRST_TABLE + hop, group if name in layout.peers else others
+        if hop := remote.hop:
+            table, priority = FIRST_TABLE + hop, group if remote.in_group else others
             yield entries.default_route(table, link, address)
             yield Rule(domain, priority, table=table, fwmark=marks.of_hop(hop), fwmask=marks.hop_mask)

@@ -7,15 +7,16 @@ from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.dataplane.progress import Progress
+from edgeproxy.host.links import index_of
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.scope.findings import HopRules
 from edgeproxy.site.members import Member, Roster
 from edgeproxy.site.routes import Route
-from edgeproxy.site.tunnel import masqueraded, usage, vxlan
+from edgeproxy.site.tunnel import masqueraded, usage
 from edgeproxy.site.tunnel.hop_ids import assign_hops
-from edgeproxy.site.tunnel.layout import Layout
+from edgeproxy.site.tunnel.layout import Direct, Layout, Relayed, Remote
 from edgeproxy.site.tunnel.tunnel import Tunnel
 
 _OVERHEAD = {4: 50, 6: 70}  # The outer IP, UDP and VXLAN headers, and the inner Ethernet header.
@@ -54,7 +55,7 @@ class Paths:
 
     def adopt(self, ids: Mapping[str, int]) -> None:
         """Go on from where another agent is. Without its tunnel, no flow carries its ids."""
-        self.needed = bool(vxlan.index_of(HOP_LINK))
+        self.needed = bool(index_of(HOP_LINK))
         self.ids = dict(ids) if self.needed else {}
 
     def update(self, roster: Roster, relays: dict[str, str]) -> None:
@@ -81,13 +82,13 @@ class Paths:
 
     def to_member(self, node: str) -> Route | None:
         built = self.tunnel.applied
-        if not built or node not in built.peers:
+        if not built or not (remote := built.remotes.get(node)):
             return None
-        return Route(built.peers[node].identity.tunnel_address(4), built.own.identity.tunnel_address(4))
+        return Route(remote.member.identity.tunnel_address(4), built.own.identity.tunnel_address(4))
 
     def to_pod(self, node: str, address: str) -> Route | None:
         hop, built = self.hops.get(node), self.tunnel.applied
-        if hop and built and node in built.hops:
+        if hop and built and node in built.remotes and built.remotes[node].hop:
             return Route(
                 address, built.own.identity.tunnel_address(family_of(address)), self.marks.of_hop(hop)
             )
@@ -105,14 +106,14 @@ class Paths:
 
     async def _has_flows(self) -> bool:
         built = self.tunnel.applied
-        members = (built.own, *built.peers.values()) if built else ()
+        members = (built.own, *(each.member for each in built.remotes.values())) if built else ()
         addresses = [each.identity.tunnel_address(family) for each in members for family in FAMILIES]
         return await in_thread(usage.tracks_flows, addresses)
 
     async def _retire_addresses(self) -> None:
         """Where a predecessor left a tunnel, once our rules have replaced its own."""
         subject = f"the addresses of {HOP_LINK}"
-        while link := vxlan.index_of(HOP_LINK):
+        while link := index_of(HOP_LINK):
             await self._progress.tried.wait()
             if self._progress.programmed.is_set() and (layout := self.tunnel.applied):
                 try:
@@ -142,4 +143,9 @@ class Paths:
         node, on_host = self._context.store.own_node, self._host.facts.addresses
         held = tuple(each for each in (node.addresses if node else ()) if each in on_host)
         room = mtu - _OVERHEAD[family_of(own.address)]
-        return Layout(own, held, room, roster.peers, roster.others, self.ids, relays, self.marks)
+        remotes = {}
+        for name, member in roster.everyone.items():
+            relay = roster.peers.get(relays.get(name, ""))
+            way = Relayed(relay) if relay else Direct()
+            remotes[name] = Remote(member, way, self.ids.get(name, 0), name in roster.peers)
+        return Layout(own, held, room, remotes, self.marks)

@@ -1,4 +1,8 @@
-"""Keeps the kernel's tunnel equal to a layout."""
+"""Keeps the kernel's tunnel equal to a layout.
+
+Each pass reads what the kernel has, and writes the difference. A pass follows a new layout, a failure, or a
+kernel event that concerns our links, routes or rules. With no layout wanted, nothing is watched.
+"""
 
 import asyncio
 import socket
@@ -22,8 +26,8 @@ from edgeproxy.site.tunnel.priorities import Place
 # RTNLGRP_...: links, neighbours, traffic control, then addresses, routes and rules, and IPv4's settings.
 _EVENT_GROUPS = sum(1 << group - 1 for group in (1, 3, 4, 5, 7, 8, 9, 11, 19, 24))
 _ALL_LINKS = 0xFFFFFFFF
-_PAUSE_SECONDS = 0.3  # After events that are none of our concern, however many the host has.
-_SETTLE_SECONDS = 0.05  # After those that are. Our rules should be back in place before a VPN has restarted.
+_PAUSE_SECONDS = 0.3  # After events that do not concern us, so that a busy host costs little.
+_SETTLE_SECONDS = 0.05  # For a burst to end. Our rules should be back in place before a VPN has restarted.
 _RETRY_SECONDS = 2
 
 
@@ -162,4 +166,6 @@ def _place(layout: Layout, family: Family, rules: list[bytes]) -> Place:
         for body in rules
         if body[0] == socket_family(family) and not routing.is_ours(RULE, body, set())
     ]
-    return priorities.place(foreign, [layout.marks.of_hop(hop) for hop in layout.hops.values()])
+    return priorities.place(
+        foreign, [layout.marks.of_hop(each.hop) for each in layout.remotes.values() if each.hop]
+    )

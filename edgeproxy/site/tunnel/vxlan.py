@@ -7,8 +7,7 @@ from pathlib import Path
 from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.model import HOP_PORT
 from edgeproxy.host import tc
-from edgeproxy.host.links import IFF_UP, delete_link, set_ipv4_options
-from edgeproxy.host.links import index_of as index_of
+from edgeproxy.host.links import IFF_UP, delete_link, index_of, set_ipv4_options
 from edgeproxy.host.netlink import CREATE, LINK, Netlink
 from edgeproxy.host.rtnetlink import decode, encode
 from edgeproxy.site.tunnel.layout import Layout
