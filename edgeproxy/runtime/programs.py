@@ -5,10 +5,17 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from edgeproxy.runtime.tasks import check_cancelled
 
 _POLL_SECONDS = 0.05  # How soon a cancellation is noticed.
+
+
+def find(name: str) -> str | None:
+    """On PATH, or in the system's own folders. shutil would bring two compression libraries with it."""
+    paths = (Path(folder, name) for folder in (*os.get_exec_path(), "/usr/sbin", "/sbin"))
+    return next((str(path) for path in paths if os.access(path, os.X_OK) and path.is_file()), None)
 
 
 def run(command: Sequence[str], seconds: float, stdin: str = "") -> str:

@@ -4,7 +4,6 @@ Linux answers ARP for a local address on every link, and names it as the sender 
 that waits is from that address. IPv6 does neither. The sysctls that would stop it belong to the node's owner.
 """
 
-import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -96,9 +95,7 @@ def _nft_script(hidden: Hidden) -> str:
 
 
 def _arptables(*arguments: str) -> str:
-    if not (
-        program := shutil.which("arptables-legacy") or shutil.which("arptables-legacy", path="/usr/sbin")
-    ):
+    if not (program := programs.find("arptables-legacy")):
         raise BackendError("arptables-legacy is missing: install the package arptables")
     try:
         return programs.run([program, *arguments], _TIMEOUT_SECONDS)

@@ -9,13 +9,15 @@ import errno
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from edgeproxy.cluster.records import family_of
+from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import link
 from edgeproxy.dataplane.dns.arp import ArpFilter, Hidden
 from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Takeover
 from edgeproxy.dataplane.frontends import NodeSetup
+from edgeproxy.dataplane.iptables.tools import legacy_tables
 from edgeproxy.dataplane.model import DnsListener, DnsRules, Vip
+from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.pod_path.checks import WAITS, PathChecker, is_from_another_server
 from edgeproxy.dataplane.pod_path.entrances import Entrance, Path, entrances
 from edgeproxy.dataplane.pod_path.trial import BlockedDns
@@ -138,8 +140,10 @@ class DnsPath:
                 due = self._takeover.next_check() if self._written else None
                 if due is None or due > time.monotonic():
                     await self._wakeup.wait(due and due - time.monotonic())
-                else:
-                    await self._check(self._takeover.due(time.monotonic()))
+                    continue
+                self._takeover.skip_routine(time.monotonic(), _firewall_version())
+                if paths := self._takeover.due(time.monotonic()):
+                    await self._check(paths)
         finally:
             self._reset()
 
@@ -241,6 +245,14 @@ class DnsPath:
         if failure or not remove_others:
             self._context.problems.set("AddressFailed", "DNS addresses", failure)
         return failure is None
+
+
+def _firewall_version() -> bytes | None:
+    """nftables counts its changes. Legacy iptables does not."""
+    try:
+        return None if any(map(legacy_tables, FAMILIES)) else requests.generation()
+    except BackendError:
+        return None
 
 
 def _ports_of(rules: DnsRules) -> dict[Vip, int]:

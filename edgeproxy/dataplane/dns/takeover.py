@@ -8,6 +8,7 @@ that link gets our answer:
 - An open path closes only after two failed checks in a row, and a closed one opens after one that passes.
 - While some path to a VIP is open and none is closed, a new link is taken before its first check. Otherwise
   a new pod at an offline site would send its first queries to kube-dns's pods, which it cannot reach.
+- A path that has just passed skips its next two routine checks, unless the firewall changes meanwhile.
 """
 
 import math
@@ -21,6 +22,7 @@ from edgeproxy.dataplane.pod_path.entrances import Entrance, Path
 CHECK_SECONDS = 5.0
 RECHECK_SECONDS = 0.2  # After a first failure.
 LINKS_AT_ONCE = 16  # Counting each family. With more, each waits longer for its turn.
+_SKIPS = 2  # A check every 5 s would be a quarter of an idle agent's work.
 _CONFIRMED = 2  # Failures in a row.
 
 
@@ -28,11 +30,13 @@ class _State(Struct):
     due: float = 0.0  # When to check it next.
     open: bool | None = None  # None until its first check.
     failures: int = 0  # In a row.
+    skips: int = 0  # The routine checks that it may still skip.
 
 
 class Takeover:
     def __init__(self) -> None:
         self._paths: dict[Path, _State] = {}
+        self._firewall: bytes | None = None
 
     def follow(self, entrances: Collection[Entrance], vips: Collection[Vip]) -> None:
         paths = ((entrance, vip) for entrance in entrances for vip in vips if vip.family == entrance.family)
@@ -54,7 +58,16 @@ class Takeover:
 
     def check_again(self) -> None:
         for state in self._paths.values():
-            state.due = 0.0
+            state.due, state.skips = 0.0, 0
+
+    def skip_routine(self, now: float, firewall: bytes | None) -> None:
+        """Call it before `due`. `firewall` changes with the node's rules, or is None if nothing tells."""
+        unchanged, self._firewall = firewall is not None and firewall == self._firewall, firewall
+        for state in self._paths.values():
+            if not unchanged:
+                state.skips = 0
+            elif state.skips and state.due <= now:
+                state.due, state.skips = now + CHECK_SECONDS, state.skips - 1
 
     def record(self, passed: Mapping[Path, bool], now: float) -> None:
         rounds = math.ceil(len({entrance for entrance, _ in self._paths}) / LINKS_AT_ONCE)
@@ -64,10 +77,11 @@ class Takeover:
             was_open, state.failures = state.open, 0 if passed[path] else state.failures + 1
             state.open = passed[path] or (bool(was_open) and state.failures < _CONFIRMED)
             state.due = now + (RECHECK_SECONDS if 0 < state.failures < _CONFIRMED else CHECK_SECONDS * rounds)
+            state.skips = _SKIPS if passed[path] else 0
             changed |= was_open not in (None, state.open)
         if changed:  # A firewall has come or gone, so the other links should not wait for their turn.
             for path in self._paths.keys() - passed.keys():
-                self._paths[path].due = min(self._paths[path].due, now)
+                self._paths[path].due, self._paths[path].skips = min(self._paths[path].due, now), 0
 
     def links_for(self, vip: Vip) -> tuple[str, ...] | None:
         """The links whose queries to take. None: every link to pods, also a new one."""

@@ -1,6 +1,7 @@
 """Applies the iptables chains to the kernel."""
 
 import re
+import socket
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
@@ -102,13 +103,19 @@ class IptablesBackend:
     def remove(self) -> list[str]:
         self._tree, self._host_tables, saved = None, {}, {}
         with suppress(BackendError):  # The kernel lacks this flavour, so it has no rules of it either.
-            saved = hooks.parse(self._tools.save())
+            if self._tools.legacy or self._has_nft_chains():  # Most often that spares running a program.
+                saved = hooks.parse(self._tools.save())
         removed = []
         for name, chains in saved.items():
             if ours := [chain for chain in chains if chain.startswith((PREFIX, _TRIAL_PREFIX))]:
                 self._tools.restore(hooks.replace_script(name, Table({}, []), chains, ours))
                 removed.append(f"{len(ours)} chains of {self._tools.name}'s table {name}")
         return removed
+
+    def _has_nft_chains(self) -> bool:
+        domain = socket.AF_INET6 if self._family == 6 else socket.AF_INET
+        names = (requests.chain_names(domain, table) for table in ("raw", "mangle", "nat", "filter"))
+        return any(name.startswith((PREFIX, _TRIAL_PREFIX)) for each in names for name in each)
 
     def _difference(self, wanted: Mapping[str, Table], saved: dict[str, Chains]) -> str:
         ours = f"our IPv{self._family} rules"

@@ -48,6 +48,26 @@ def test_whose_queries_are_taken(checks, taken, blocked):
     assert [each.link for each, _ in takeover.blocked()] == blocked.split()
 
 
+@pytest.mark.parametrize(
+    ("firewalls", "passes", "checked_at"),
+    [
+        ("aaaaaaa", True, [0, 15, 30]),
+        ("aabbbbb", True, [0, 10, 25]),
+        ("???????", True, [0, 5, 10, 15, 20, 25, 30]),
+        ("aaaaaaa", False, [0, 5, 10, 15, 20, 25, 30]),
+    ],
+)
+def test_routine_checks_are_rare_only_while_all_is_known_to_be_the_same(firewalls, passes, checked_at):
+    takeover, times = Takeover(), []
+    takeover.follow([entrance("cni0")], [VIP])
+    for step, firewall in enumerate(firewalls):
+        takeover.skip_routine(now := step * CHECK_SECONDS, None if firewall == "?" else firewall.encode())
+        if paths := takeover.due(now):
+            takeover.record(dict.fromkeys(paths, passes), now)
+            times.append(now)
+    assert times == checked_at
+
+
 def test_many_links_take_turns_until_one_changes():
     takeover, now = Takeover(), 1.0
     takeover.follow([entrance(f"cali{number}") for number in range(3 * LINKS_AT_ONCE)], [VIP])
