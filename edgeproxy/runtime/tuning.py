@@ -5,7 +5,7 @@ import gc
 import resource
 import sys
 
-_M_ARENA_MAX = -8  # malloc.h
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # malloc.h
 _libc = ctypes.CDLL(None)
 
 
@@ -17,8 +17,11 @@ def tune_process() -> None:
     # DNS at its limits holds more than the 1,024 descriptors that a process often starts with.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
-    if hasattr(_libc, "mallopt"):  # glibc only. With an arena for each thread, freed memory is not shared.
-        _libc.mallopt(_M_ARENA_MAX, 1)
+    if hasattr(_libc, "mallopt"):  # glibc only.
+        _libc.mallopt(_M_ARENA_MAX, 1)  # With an arena for each thread, freed memory is not shared.
+        # libnftables and TLS take large buffers and use little of them. Mapped apart, the rest costs nothing.
+        # This is glibc's own first value, which it would raise once such a buffer had been freed.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def settle_memory() -> None:
