@@ -12,14 +12,16 @@ TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepal
 	openssl procps prometheus systemd
 TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
 TEST_PACKAGES += wireguard-go wireguard-tools
+BPF_PACKAGES := clang-14 gcc libbpf-dev llvm-14
+TEST_PACKAGES += $(BPF_PACKAGES) ethtool
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 CLUSTER_PACKAGES := containerd containernetworking-plugins runc
 CROSS_PACKAGES := arch-test buildah mmdebstrap qemu-user-static
 VM_PACKAGES := cpio kmod mmdebstrap qemu-system-x86
-PERF_PACKAGES := dnsperf iperf3
+PERF_PACKAGES := dnsperf iperf3 unbound
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
-.PHONY: image test-lowest test-vm test-vm-x86 vm-setup test-kubeedge perf-kubeedge kubeedge-setup
+.PHONY: bpf image test-lowest test-vm test-vm-x86 vm-setup test-kubeedge perf-kubeedge kubeedge-setup
 
 demo: .venv/agent
 	@.ci/install-packages $(DEMO_PACKAGES)
@@ -94,6 +96,10 @@ soak: SEED ?= $(shell date +%s)
 perf perf-quick: test-setup
 	@.ci/install-packages $(PERF_PACKAGES)
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m perf $(if $(filter perf-quick,$@),--quick) $(ARGS)
+
+bpf:
+	@.ci/install-packages $(BPF_PACKAGES)
+	edgeproxy/kernel_dns/build.sh
 
 lock: .venv/development
 	$(BIN)/pip install --quiet uv

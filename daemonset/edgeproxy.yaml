@@ -111,7 +111,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, NET_BIND_SERVICE, NET_RAW]
+              add: [BPF, NET_ADMIN, NET_BIND_SERVICE, NET_RAW]
           terminationMessagePolicy: FallbackToLogsOnError
           # Files, since an HTTP probe could be answered by the other pod of an upgrade.
           readinessProbe:

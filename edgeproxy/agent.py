@@ -14,6 +14,7 @@ from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.dns.server import DnsServer
 from edgeproxy.host import capabilities
 from edgeproxy.host.monitor import HostMonitor
+from edgeproxy.kernel_dns.service import KernelDns
 from edgeproxy.runtime import handover, probation, probe_files, tuning
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
@@ -35,6 +36,7 @@ class Agent:
         self.feed = Feed(context)
         self.dataplane = Dataplane(context, self.host)
         self.dns = DnsServer(context) if config.dns.enabled else None
+        self.kernel_dns = KernelDns(context, self.host, self.dataplane.dns, self.dataplane.progress, self.dns)
         self.site = Site(
             context,
             context.findings,
@@ -42,7 +44,7 @@ class Agent:
             self.dataplane.progress,
             lambda: self.feed.status().reconnected_at,
         )
-        self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.site)
+        self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.kernel_dns, self.site)
         candidate = handover.Candidate(
             self._write, self._listen, self.site.close, self._prepared, self._online
         )
@@ -57,6 +59,7 @@ class Agent:
 
     async def run(self) -> None:
         await self.dataplane.open()
+        await self.kernel_dns.open()
         if self.dns:
             self.dns.ports.steering = "rewrites" if self.dataplane.dns.rewrites_ports else "translates"
             self.dns.on_listeners = self.dataplane.dns.set_listeners
@@ -80,7 +83,12 @@ class Agent:
     async def _write(self) -> None:
         # The site stops last, so that its gateway addresses stay however long the others take.
         await run_together(
-            {"dataplane": self.dataplane.run(), "cache": self._keep_cache()}, {"site": self.site.run()}
+            {
+                "dataplane": self.dataplane.run(),
+                "cache": self._keep_cache(),
+                "kernel dns": self.kernel_dns.run(),
+            },
+            {"site": self.site.run()},
         )
 
     async def _listen(self) -> None:

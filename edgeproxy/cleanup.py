@@ -11,6 +11,7 @@ from edgeproxy.dataplane.model import DNS_LINK, LOCALHOST_LINK
 from edgeproxy.dataplane.sweeper import UNSWEPT_FILE
 from edgeproxy.dns.ports import GAVE_WAY_FILE
 from edgeproxy.host import capabilities, links
+from edgeproxy.kernel_dns import filters
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.state_lock import StateLock
 from edgeproxy.site import cleanup as site
@@ -37,6 +38,7 @@ def remove_all(state_dir: Path) -> Iterator[str]:
                 raise FatalError(
                     f"an agent is running on {state_dir}, and would put it all back: stop it first"
                 )
+        yield from filters.remove_all()
         yield from site.remove_all(state_dir)
         yield from backends.remove_rules()
         yield from forward_policy.remove()

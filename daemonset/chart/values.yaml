@@ -36,6 +36,8 @@ dns:
   addresses: [169.254.96.16]
   kubeDNSTakeover: true
   conntrack: false
+  # auto, on or off: whether an eBPF program answers pods. With off the pod does without the capability BPF.
+  kernel: auto
   upstreams: [] # By default those of the node.
   stubDomains: {} # As in  corp.example: [192.0.2.53]
   # A pod gets a copy of the node's resolv.conf when it starts. To follow changes, name the node's own

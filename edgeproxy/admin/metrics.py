@@ -32,7 +32,7 @@ def render(snapshot: Snapshot) -> bytes:
 def _collect(snapshot: Snapshot) -> Iterator[Metric]:
     yield from _agent(snapshot.status, snapshot.degraded)
     yield from _rules(snapshot.dataplane)
-    yield from _dns(snapshot.dns) if snapshot.dns else ()
+    yield from _dns(snapshot.dns, snapshot.status) if snapshot.dns else ()
     yield from _site(snapshot.status.site) if snapshot.status.site else ()
     yield from exposition.process_metrics()
 
@@ -79,10 +79,11 @@ def _rules(dataplane: Dataplane) -> Iterator[Metric]:
     yield _counter("conntrack_deleted_flows", "Stale UDP flows that were cleared.", dataplane.flows_deleted)
 
 
-def _dns(stats: DnsStats) -> Iterator[Metric]:
-    yield _counter(
-        "dns_queries", "Queries.", {("udp",): stats.udp_queries, ("tcp",): stats.tcp_queries}, "protocol"
-    )
+def _dns(stats: DnsStats, status: Status) -> Iterator[Metric]:
+    in_kernel = status.dns_kernel.answers if status.dns_kernel else 0
+    queries: _Values = {("udp",): stats.udp_queries + in_kernel, ("tcp",): stats.tcp_queries}
+    yield _counter("dns_queries", "Queries.", queries, "protocol")
+    yield _counter("dns_kernel_answers", "UDP queries that the kernel answered.", in_kernel)
     yield _counter("dns_malformed", "Packets that got FORMERR or no reply.", stats.malformed)
     yield _counter("dns_failures", "SERVFAIL replies.", stats.failures)
     yield _counter("dns_overloads", "Queries and connections turned away at a limit.", stats.overloads)

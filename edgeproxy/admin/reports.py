@@ -76,6 +76,7 @@ class Explanation(Struct, frozen=True):
     gateways: tuple[GatewayStatus, ...] = ()
     kernel_agrees: bool | None = None  # None if no agent was asked, or it could not look.
     findings: tuple[FindingReport, ...] = ()
+    dns_in_kernel: bool | None = None  # Whether pods get `dns` from the kernel. None if no agent was asked.
 
 
 class ProblemReport(Struct, frozen=True):
@@ -92,6 +93,12 @@ class SourceReport(Struct, frozen=True):
     age_seconds: float | None  # Since the state was last known to be current.
 
 
+class KernelDnsReport(Struct, frozen=True):
+    why_off: str | None  # A flag, or why the program cannot be loaded.
+    links: int  # Pods' links on which it answers.
+    answers: int  # Since the agent started.
+
+
 class Status(Struct, frozen=True):
     version: str
     node: str
@@ -104,3 +111,4 @@ class Status(Struct, frozen=True):
     services: dict[State, int]
     site: SiteStatus | None
     problems: list[ProblemReport]
+    dns_kernel: KernelDnsReport | None = None  # None from an agent of an earlier release.

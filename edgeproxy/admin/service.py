@@ -18,7 +18,7 @@ from edgeproxy.admin.events import Events
 from edgeproxy.admin.local_socket import Question
 from edgeproxy.admin.mistakes import report_unreadable_scopes
 from edgeproxy.admin.reporter import Census, Reporter
-from edgeproxy.admin.reports import Explanation, ProblemReport, SourceReport, Status
+from edgeproxy.admin.reports import Explanation, KernelDnsReport, ProblemReport, SourceReport, Status
 from edgeproxy.cluster.records import KINDS, Key
 from edgeproxy.dataplane.frontends import setup_of
 from edgeproxy.runtime import http
@@ -29,6 +29,7 @@ from edgeproxy.runtime.tasks import run_together
 if TYPE_CHECKING:
     from edgeproxy.dataplane.service import Dataplane
     from edgeproxy.dns.server import DnsServer
+    from edgeproxy.kernel_dns.service import KernelDns
     from edgeproxy.site.service import Site
     from edgeproxy.sources.feed import Feed
 
@@ -44,10 +45,11 @@ class Admin:
         feed: Feed,
         dataplane: Dataplane,
         dns: DnsServer | None,
+        kernel_dns: KernelDns,
         site: Site,
     ) -> None:
         self._context, self._feed, self._dataplane = context, feed, dataplane
-        self._dns, self._site = dns, site
+        self._dns, self._kernel_dns, self._site = dns, kernel_dns, site
         self._reporter = Reporter(context, dataplane.frontends_of)
         self._events = Events(
             context.config.node_name, context.problems, feed.create, lambda: feed.status().connected
@@ -136,7 +138,7 @@ class Admin:
                 return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths)
 
     def _status(self, census: Census) -> Status:
-        context, source = self._context, self._feed.status()
+        context, source, kernel = self._context, self._feed.status(), self._kernel_dns
         problems = sorted((each.reason, each.subject, each.message) for each in context.problems)
         return Status(
             version=__version__,
@@ -152,10 +154,12 @@ class Admin:
             services=census.by_state,
             site=self._site.status(),
             problems=[ProblemReport(*each) for each in problems],
+            dns_kernel=KernelDnsReport(kernel.why_off or None, len(kernel.links), kernel.answered),
         )
 
     async def _explain(self, key: Key) -> Explanation:
         report = self._reporter.explain(key)
         gateways = tuple(each for each in self._site.status().gateways if "/".join(key) in each.services)
         agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
-        return structs.replace(report, gateways=gateways, kernel_agrees=agrees)
+        in_kernel = self._kernel_dns.answers_for(key)
+        return structs.replace(report, gateways=gateways, kernel_agrees=agrees, dns_in_kernel=in_kernel)

@@ -78,7 +78,7 @@ def _print(report: Explanation) -> None:
         tables.print_table(("frontend", "clients", "action"), rows, "  ")
     print_gateways(report.gateways)
     if report.dns is not None:
-        tables.print_heading("DNS")
+        tables.print_heading("DNS, from the kernel" if report.dns_in_kernel else "DNS")
         for line in report.dns:
             click.echo(f"  {tables.printable(line)}")
 

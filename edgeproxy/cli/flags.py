@@ -146,6 +146,12 @@ dns = together(
     flag("--dns-log-queries", "Log every DNS query. It is slow: use it for troubleshooting.", is_flag=True),
     flag("--no-kube-dns-takeover", "Leave the ClusterIP of kube-system/kube-dns to its pods.", is_flag=True),
     flag("--dns-conntrack", "Track DNS queries, for network policies that need it.", is_flag=True),
+    flag(
+        "--dns-kernel",
+        "Answer pods from an eBPF program. With on, the agent exits if it cannot.",
+        type=click.Choice(["auto", "on", "off"]),
+        default=DnsConfig().kernel,
+    ),
 )
 
 agent = together(
@@ -191,6 +197,12 @@ def to_config(given: Mapping[str, Any]) -> Config:
         raise click.UsageError("--token-file and --ca-file need --api-server")
     if given.get("no_dns") and given.get("no_proxy"):
         raise click.UsageError("--no-dns with --no-proxy leaves nothing to do")
+    if given.get("dns_kernel") == "on" and any(
+        map(given.get, ("no_dns", "dns_conntrack", "dns_log_queries"))
+    ):
+        raise click.UsageError(
+            "--dns-kernel on cannot go with --no-dns, --dns-conntrack or --dns-log-queries"
+        )
     return Config(
         node_name=given.get("node_name") or os.environ.get("NODE_NAME") or socket.gethostname().lower(),
         policy=Policy(
@@ -210,6 +222,7 @@ def to_config(given: Mapping[str, Any]) -> Config:
             stub_domains=dict(given.get("stub_domain", ())),
             kube_dns_takeover=not given.get("no_kube_dns_takeover") and given.get("manage") != "scoped",
             **present(addresses=given.get("dns_address"), conntrack=given.get("dns_conntrack")),
+            **present(kernel=given.get("dns_kernel")),
             **same_names("cluster_domain", "resolv_conf"),
         ),
         proxy=ProxyConfig(

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from edgeproxy.admin.local_socket import Question, ask
-from edgeproxy.admin.reports import SourceReport, Status
+from edgeproxy.admin.reports import KernelDnsReport, SourceReport, Status
 from edgeproxy.cli import flags, tables
 from edgeproxy.site.status import GatewayStatus, SiteStatus
 
@@ -30,6 +30,7 @@ def status(state_dir: Path, output: str) -> None:
             ("State", _freshness(report.source)),
             ("Back end", report.backend),
             ("DNS", ", ".join(report.dns_addresses)),
+            *([("Kernel DNS", _kernel_dns(report.dns_kernel))] if report.dns_kernel else []),
             ("Objects", ", ".join(f"{kind}s {count}" for kind, count in report.objects.items())),
             ("Services", ", ".join(f"{state} {count}" for state, count in report.services.items() if count)),
             *([("Probes", _probes(report.site))] if report.site and report.site.probed_ports else []),
@@ -70,6 +71,12 @@ def _freshness(source: SourceReport) -> str:
         return "current"
     origin = "from the cache on disk" if source.from_cache else "as last heard"
     return f"{tables.duration(source.age_seconds)} old, {origin}"
+
+
+def _kernel_dns(report: KernelDnsReport) -> str:
+    return (
+        f"off: {report.why_off}" if report.why_off else f"pod links {report.links}, answers {report.answers}"
+    )
 
 
 def _probes(site: SiteStatus) -> str:

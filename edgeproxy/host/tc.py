@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from edgeproxy.host.netlink import CREATE, FILTER, QDISC, Netlink, pack, text
+from edgeproxy.host.netlink import CREATE, EXCLUSIVE, FILTER, QDISC, Netlink, pack, text
 
 # linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/tc_mirred.h
 INGRESS, EGRESS = 0xFFFFFFF2, 0xFFFFFFF3  # Where a filter hangs. An `ingress` qdisc has only the first.
@@ -21,7 +21,7 @@ def add_qdisc(kernel: Netlink, link: int, kind: str) -> bool:
     """`kind` is "ingress" or "clsact". A link that has either one keeps it, and the result is then False."""
     try:
         header = _HEADER.pack(link, _QDISC_HANDLE, _QDISC_PARENT, 0)
-        kernel.new(QDISC, header + pack({_KIND: text(kind)}), CREATE)
+        kernel.new(QDISC, header + pack({_KIND: text(kind)}), CREATE | EXCLUSIVE)
     except FileExistsError:
         return False
     return True

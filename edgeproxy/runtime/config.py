@@ -37,6 +37,7 @@ class DnsConfig(Struct, frozen=True):
     records: tuple[Path, ...] = ()
     hosts: tuple[Path, ...] = ()
     log_queries: bool = False
+    kernel: str = "auto"  # Or "on" or "off".
 
 
 class ProxyConfig(Struct, frozen=True):

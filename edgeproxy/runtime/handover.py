@@ -171,6 +171,7 @@ class Handover:
     def _hand_to(self, successor: socket.socket) -> None:
         assert self._lock.descriptor is not None
         with successor, suppress(OSError):  # If it has gone, the lock is still ours, and we lead on.
+            self._context.sockets.clear_priorities()
             handover_socket.hand_over(successor, self._context.sockets.descriptors(), self._lock.descriptor)
             self._lock.release()
             self.on_probation = False

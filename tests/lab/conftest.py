@@ -33,6 +33,12 @@ def manifests(lab):
     return ManifestFolder(lab.folder / "manifests")
 
 
+@pytest.fixture
+def no_kernel_dns(monkeypatch):
+    """For tests of the agent's own listeners, whose faults the kernel's answers would hide."""
+    monkeypatch.setenv("EDGEPROXY_DNS_KERNEL", "off")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """A failed test shows the end of each log in its lab."""

@@ -40,6 +40,10 @@
 {{- range .addresses }}{{ $args = append $args (print "--dns-address=" .) }}{{ end }}
 {{- if not .kubeDNSTakeover }}{{ $args = append $args "--no-kube-dns-takeover" }}{{ end }}
 {{- if .conntrack }}{{ $args = append $args "--dns-conntrack" }}{{ end }}
+{{- with include "edgeproxy.dnsKernel" . }}{{ if ne . "auto" }}{{ $args = append $args (print "--dns-kernel=" .) }}{{ end }}{{ end }}
+{{- if and (eq (include "edgeproxy.dnsKernel" .) "on") (or (not .enabled) .conntrack .logQueries) }}
+{{- fail "dns.kernel=on needs dns.enabled, and cannot go with dns.conntrack or dns.logQueries" }}
+{{- end }}
 {{- range .upstreams }}{{ $args = append $args (print "--upstream=" .) }}{{ end }}
 {{- range $suffix, $servers := .stubDomains }}
 {{- $args = append $args (print "--stub-domain=" $suffix "=" (join "," $servers)) }}
@@ -62,4 +66,9 @@
 {{- $args = append $args (print "--log-level=" .logs.level) }}
 {{- toYaml (concat $args .extraArgs) }}
 {{- end }}
+{{- end }}
+
+{{- /* Of the values under `dns`. YAML reads a bare on or off as a boolean. */}}
+{{- define "edgeproxy.dnsKernel" -}}
+{{- if kindIs "bool" .kernel }}{{ ternary "on" "off" .kernel }}{{ else }}{{ .kernel | default "auto" }}{{ end }}
 {{- end }}

@@ -40,7 +40,13 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-          {{- include "edgeproxy.confined" (list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW") | nindent 10 }}
+          {{- $capabilities := list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW" }}
+          {{- with .Values.dns }}
+          {{- if and .enabled (ne (include "edgeproxy.dnsKernel" .) "off") (not .conntrack) (not .logQueries) }}
+          {{- $capabilities = prepend $capabilities "BPF" }}
+          {{- end }}
+          {{- end }}
+          {{- include "edgeproxy.confined" $capabilities | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           # Files, since an HTTP probe could be answered by the other pod of an upgrade.
           readinessProbe:

@@ -1,4 +1,7 @@
-"""The agent and real CoreDNS read one API server, and are asked the same about generated clusters."""
+"""The agent and real CoreDNS read one API server, and are asked the same about generated clusters.
+
+The agent is asked twice: by a pod, which the kernel answers where it can, and by the node, which Python does.
+"""
 
 import random
 from contextlib import closing
@@ -10,8 +13,10 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.network import CLOUD_ADDRESS
-from edgeproxy.lab.waiting import wait_equal
+from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab.admin.operating import metric
 from tests.lab.dns.upstream import Upstream, ask, query
+from tests.lab.kernel_dns.privilege import MAY_LOAD
 from tests.quick.dns.cluster import SVC
 
 DNS = "169.254.96.16"
@@ -52,6 +57,12 @@ class Pair:
         self.theirs.start("coredns", "coredns", "-conf", corefile)
         node.start_agent(*api.agent_flags, "--upstream", CLOUD_ADDRESS)
         self._markers = 0
+        if MAY_LOAD:
+            wait_for(
+                lambda: "edgeproxy" in node.run("tc", "filter", "show", "dev", self.pod.port, "ingress"),
+                "the filter",
+                60,
+            )
 
     def catch_up(self):
         """Each kind is watched in order, so whoever has seen the last Service and slice has seen them all."""
@@ -67,11 +78,11 @@ class Pair:
 
     def differences(self, questions):
         for name, rtype in questions:
-            ours, theirs = (
-                comparable(query(self.pod, server, name, rtype, tcp=rtype == "SRV", use_edns=0))
-                for server in (DNS, self.theirs.ip4)
+            *ours, theirs = (
+                comparable(query(client, server, name, rtype, tcp=rtype == "SRV", use_edns=0))
+                for client, server in ((self.pod, DNS), (self.pod.node, DNS), (self.pod, self.theirs.ip4))
             )
-            if ours != theirs:
+            if ours != [theirs, theirs]:
                 yield name, rtype, ours, theirs
 
 
@@ -180,6 +191,7 @@ def test_generated_clusters(pair):
         asked += len(questions)
         pair.api.delete(*cluster)
     assert asked > 1500
+    assert not MAY_LOAD or metric(pair.pod.node, "dns_kernel_answers_total") > asked / 4
 
 
 WEB, WEB_A, ALIAS = f"web.{SVC}", ["10.96.0.20"], f"alias.{SVC}"

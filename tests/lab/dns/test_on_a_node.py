@@ -17,6 +17,7 @@ from tests.quick.dns.cluster import SVC
 DNS, DNS6, KUBE_DNS, KUBE_DNS6 = "169.254.96.16", "fd00:96::16", "10.96.0.10", "fd96::a"
 WEB, OURS, CENTRAL = f"web.{SVC}", ["10.96.0.20"], ["203.0.113.1"]
 
+pytestmark = pytest.mark.usefixtures("no_kernel_dns")
 each_backend = pytest.mark.parametrize("backend", ["nftables", "iptables", "iptables-legacy"])
 
 

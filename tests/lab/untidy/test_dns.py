@@ -27,6 +27,8 @@ DNS, KUBE_DNS, KUBE_DNS6, WEB_IP = "169.254.96.16", "10.96.0.10", "fd96::a", "10
 WEB, OURS, CENTRAL, DNSMASQ = f"web.{SVC}", [WEB_IP], ["203.0.113.1"], ["203.0.113.2"]
 CHART_CAPABILITIES = "-all,+net_admin,+net_bind_service,+net_raw"
 
+pytestmark = pytest.mark.usefixtures("no_kernel_dns")
+
 
 class Shop:
     def __init__(self, lab, manifests, stack):
@@ -53,7 +55,7 @@ class Shop:
     def start(self, backend="nftables", *flags, **options):
         return start_ready(self.node, *self.manifests.agent_flags, "--backend", backend, *flags, **options)
 
-    def start_confined(self, capabilities):
+    def start_confined(self, capabilities, *flags):
         """As in a pod: with these capabilities alone, and /proc/sys read-only."""
         script = 'mount --bind -o ro /proc/sys /proc/sys && exec setpriv --bounding-set="$0" "$@"'
         agent = self.node.start(
@@ -61,6 +63,7 @@ class Shop:
             *(sys.executable, "-m", "edgeproxy", "run", "--node-name=a1", "--state-dir", self.node.state_dir),
             *(*self.manifests.agent_flags, "--resolv-conf", self.lab.folder / "resolv.conf"),
             f"--cni-results={self.lab.folder / 'cni'}",
+            *flags,
         )
         wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent", 60)
         return agent

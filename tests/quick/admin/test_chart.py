@@ -59,12 +59,31 @@ def test_the_pod_is_confined_and_can_surge():
     objects = render(API)
     (container,) = pod_of(objects)["containers"]
     security = container["securityContext"]
-    assert security["capabilities"] == {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW"]}
+    assert security["capabilities"] == {
+        "drop": ["ALL"],
+        "add": ["BPF", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW"],
+    }
     assert security["readOnlyRootFilesystem"] and not security["privileged"]
     assert "ports" not in container
     assert objects["DaemonSet", "edgeproxy"]["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == 0
     rules = objects["ClusterRole", "edgeproxy"]["rules"]
     assert [rule["resources"] for rule in rules if set(rule["verbs"]) - {"list", "watch"}] == [["events"]]
+
+
+@pytest.mark.parametrize(
+    ("value", "flag", "has_bpf"),
+    [
+        ("kernel=off", "off", False),
+        ("kernel=false", "off", False),
+        ("kernel=true", "on", True),
+        ("kernel=null", "auto", True),
+        ("conntrack=true", "auto", False),
+    ],
+)
+def test_the_pod_has_the_capability_bpf_only_where_it_is_of_use(value, flag, has_bpf):
+    objects = render(f"{API},dns.{value}")
+    added = pod_of(objects)["containers"][0]["securityContext"]["capabilities"]["add"]
+    assert (flags_of(objects)["dns_kernel"], "BPF" in added) == (flag, has_bpf)
 
 
 def test_the_charts_defaults_are_the_agents():
@@ -87,7 +106,7 @@ def test_each_value_reaches_its_flag():
             "proxy.enabled=false,proxy.clusterCIDRs={10.0.0.0/8,fd00::/8},proxy.gatewayCIDRs={192.0.2.0/24}",
             "dns.clusterDomain=edge.test,dns.addresses={169.254.0.53},dns.kubeDNSTakeover=false,dns.conntrack=true",
             "dns.upstreams={192.0.2.53},dns.stubDomains.corp={192.0.2.54,192.0.2.55:5353},dns.resolvConf=/run/r/conf",
-            "dns.records=a.test A 192.0.2.1,dns.logQueries=true",
+            "dns.records=a.test A 192.0.2.1,dns.logQueries=true,dns.kernel=off",
             "healthAddress=[::]:1,metricsAddress=0.0.0.0:2,logs.format=json,logs.level=debug",
         )
     )

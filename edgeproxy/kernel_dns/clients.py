@@ -1,0 +1,35 @@
+"""Whom the program serves. No I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from edgeproxy.dataplane.pod_path.entrances import Entrance
+from edgeproxy.host.facts import HostFacts
+
+
+class Client(NamedTuple):
+    """The queries that arrive on one pod's link for one DNS address."""
+
+    link: int
+    dns_address: str
+    gateway: bytes  # The MAC address that they are sent to. Other frames are only passing through a bridge.
+    mtu: int
+
+
+def clients_of(facts: HostFacts, open_paths: Iterable[tuple[Entrance, str]]) -> set[Client]:
+    """Only those for whom a check has shown that Python answers too.
+
+    On a bridge the program sits on each port, which spares a query the way through the bridge.
+    """
+    by_index = {link.index: link for link in facts.links}
+    clients = set()
+    for entrance, address in open_paths:
+        if (gateway := by_index.get(entrance.link_index)) is None or gateway.master:
+            continue
+        is_bridge = gateway.kind == "bridge"
+        for link in (
+            (each for each in facts.links if each.master == gateway.index) if is_bridge else [gateway]
+        ):
+            if link.kind == "veth":
+                clients.add(Client(link.index, address, gateway.mac, min(link.mtu, gateway.mtu)))
+    return clients
