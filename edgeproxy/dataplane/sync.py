@@ -79,7 +79,6 @@ class Sync:
         self._wakeup, self._timings = wakeup, timings
         self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
         self._behind_since: float | None = None  # On the loop's clock.
-        self._skipped: set[Key] = set()  # As last reported.
 
     @property
     def phase(self) -> Phase:
@@ -113,6 +112,7 @@ class Sync:
         finally:
             self.progress.programmed.clear()
             self.progress.tried.clear()
+            self.progress.notify()
             self._behind_since = None
 
     async def _keep_rules(self) -> None:
@@ -176,6 +176,7 @@ class Sync:
             if phase is Phase.STARTING:
                 await self._node.tidy_up(self._timings.tidy_up)
                 self.progress.programmed.set()
+                self.progress.notify()
                 log.info("programmed %d frontends", len(planner.claims.holders))
         if phase is not Phase.WAITING:
             self.progress.tried.set()
@@ -206,7 +207,12 @@ class Sync:
         for family in self.writers:
             self._context.problems.set("RulesFailed", f"IPv{family} rules", failures.get(family))
         skipped = {key: why for writer in self.writers.values() for key, why in writer.skipped.items()}
-        for key in self._skipped | skipped.keys():
+        for key in self.progress.skipped | skipped.keys():
             message = f"the kernel refuses its rules: {skipped[key]}" if key in skipped else None
             self._context.problems.set("ServiceSkipped", f"Service {'/'.join(key)}", message)
-        self._skipped = set(skipped)
+        if (now := (frozenset(failures), frozenset(skipped))) != (
+            self.progress.failing,
+            self.progress.skipped,
+        ):
+            self.progress.failing, self.progress.skipped = now
+            self.progress.notify()

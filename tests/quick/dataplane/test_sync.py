@@ -141,6 +141,21 @@ async def test_a_skipped_service_is_a_problem_until_it_goes(agent):
         assert agent.problems() == []
 
 
+async def test_observers_hear_of_failures_and_skips_but_not_of_each_pass(agent):
+    progress, heard = agent.sync.progress, []
+    progress.observers.append(
+        lambda: heard.append((progress.programmed.is_set(), progress.failing, progress.skipped))
+    )
+    async with agent.leading():
+        await agent.learn("10.96.0.1")
+        agent.kernels[4].refused_calls = {"update", "rewrite", "try_out"}
+        await agent.learn("10.96.0.2")
+        await asyncio.sleep(TIMINGS.retry * 3)
+        agent.kernels[4].refused_calls, agent.kernels[4].refused_services = set(), {("default", "svc0")}
+        await asyncio.sleep(TIMINGS.retry)
+        assert heard == [(True, set(), set()), (True, {4}, set()), (True, set(), {("default", "svc0")})]
+
+
 async def test_an_interruption_in_one_family_loses_no_change_of_the_other(agent):
     def interrupted(_):
         raise asyncio.CancelledError
