@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from edgeproxy.lab import pace, sandbox
-from perf import endurance, hub, queries, report, scale, services, traffic, uplink
+from perf import endurance, hub, queries, report, scale, services, sweeps, traffic, uplink
 from perf.bench import Bench, Results
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +22,7 @@ PARTS = (
     "churn",
     "scoping",
     "unrouted",
+    "sweeps",
     "scale",
     "hub",
 )
@@ -37,7 +38,12 @@ def _nftables(bench):
 def measure(results, quick, parts):
     sizes = report.sizes(quick)
     stages = {
-        sizes.small: {"nftables": _nftables, "idle": endurance.idle, "unrouted": traffic.unrouted_throughput},
+        sizes.small: {
+            "nftables": _nftables,
+            "idle": endurance.idle,
+            "sweeps": sweeps.measure,
+            "unrouted": traffic.unrouted_throughput,
+        },
         sizes.medium: {
             "nftables": _nftables,
             "iptables": lambda bench: services.start_and_change(bench, "iptables"),

@@ -160,6 +160,11 @@ def _rules(table, size):
         f"itself at {large:,}",
         at_most=size.huge / large,
     )
+    table.peer("A stale UDP flow moves, beside 30,000 others", "ms", "sweep-one", nftables)
+    table.alone("The same", "ms", f"sweep-one/{OURS}", 1000)
+    table.peer("30,000 stale UDP flows are cleared", "s", "sweep-all", nftables)
+    table.alone("Slowest DNS answer in an upgrade meanwhile", "ms", f"sweep-upgrade/{OURS}", 1000)
+    table.alone("Flows left when the new agent took over", "flows", f"sweep-left/{OURS}", over=1000)
     table.alone(f"The hub converges {size.groups} groups and applications", "s", "hub", 60)
 
 
@@ -219,6 +224,7 @@ def _resources(table, size):
         f"itself at {large:,}",
         at_most=size.huge / large,
     )
+    table.peer("Growth in a sweep beside 30,000 UDP flows", "MiB", "sweep-growth", "kube-proxy nftables")
     table.alone("Churn: growth over its second half", "MiB", f"churn-growth/{OURS}", 2)
     for each in (size.small, large):
         table.alone(f"Idle, {each:,} Services", "% of a core", f"idle/{each}/{OURS}", 0.5)

@@ -1,7 +1,7 @@
 """Deletes stale flows from the connection tracker, by ctnetlink. Every call blocks.
 
 A node may track hundreds of thousands of flows, of which a change concerns a few. So the kernel is asked to
-leave out other protocols and ports, and only a flow to one of the changed VIPs is decoded. The dump is read
+leave out the others, and of what it sends only a flow to a changed VIP is decoded. The dump is read
 one datagram at a time, so memory does not grow with the table.
 """
 
@@ -9,7 +9,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 
@@ -25,8 +25,8 @@ from edgeproxy.runtime.tasks import check_cancelled
 _NETLINK_NETFILTER, _NESTED = 12, 0x8000
 _ENTRY, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 2, 3, 8, 12, 18, 25, 26
-_TUPLE_PROTO, _PROTO_NUMBER, _PROTO_DST_PORT = 2, 1, 3
-_FILTER_ORIGINAL, _BY_PROTOCOL, _BY_DST_PORT = 1, 1 << 3, 1 << 5
+_TUPLE_IP, _TUPLE_PROTO, _IPV4_DST, _PROTO_NUMBER, _PROTO_DST_PORT = 1, 2, 2, 1, 3
+_FILTER_ORIGINAL, _BY_DST, _BY_PROTOCOL, _BY_DST_PORT = 1, 1 << 1, 1 << 3, 1 << 5
 _SEEN_REPLY = 2
 
 # Source, destination, protocol, source port and destination port, less their attributes' headers. The kernel
@@ -58,27 +58,32 @@ def delete_stale(sweep: Sweep, marks: Marks) -> int:
     return deleted
 
 
-def _entries_for(vips: Collection[Vip], family: Family, protocol: str) -> Iterator[dict[int, bytes]]:
+def _entries_for(vips: Sequence[Vip], family: Family, protocol: str) -> Iterator[dict[int, bytes]]:
     """The attributes of each flow that may have been addressed to one of these."""
     addressed = {(socket.inet_pton(_DOMAINS[family], vip.address), vip.port) for vip in vips if vip.address}
     node_ports = {vip.port for vip in vips if vip.address == ANY_LOCAL}
     ports = {vip.port for vip in vips}
     read_tuple, wanted = _TUPLES[family].unpack_from, _PROTOCOLS[protocol]
-    for only_port in ports if len(ports) <= _MAX_DUMPS_BY_PORT else (None,):
-        for body in _dump(_request(_GET, netlink.DUMP, family, _filter(protocol, only_port))):
+    by_port = ([vip for vip in vips if vip.port == port] for port in ports)
+    for some in by_port if len(ports) <= _MAX_DUMPS_BY_PORT else [vips]:
+        for body in _dump(_request(_GET, netlink.DUMP, family, _filter(some))):
             _, address, number, _, port = read_tuple(body, _FIRST_TUPLE_AT)
             if number == wanted and (port in node_ports or (address, port) in addressed):
                 yield netlink.unpack(body[4:])
 
 
-def _filter(protocol: str, port: int | None) -> dict[int, bytes]:
-    """It only saves work. Linux ignores the tuple before 5.8, and the status before 5.15."""
-    fields, flags = {_PROTO_NUMBER: bytes([_PROTOCOLS[protocol]])}, _BY_PROTOCOL
-    if port is not None:
+def _filter(vips: Sequence[Vip]) -> dict[int, bytes]:
+    """What these have in common. Linux ignores the filter before 5.8, and its status before 5.15."""
+    family, address, protocol, port = vips[0]
+    fields, original, flags = {_PROTO_NUMBER: bytes([_PROTOCOLS[protocol]])}, {}, _BY_PROTOCOL
+    if all(vip.port == port for vip in vips):
         fields[_PROTO_DST_PORT], flags = port.to_bytes(2), flags | _BY_DST_PORT
+    # Not for IPv6, where all but the newest kernels invert the comparison, and send every other flow.
+    if family == 4 and address and all(vip.address == address for vip in vips):
+        original[_TUPLE_IP | _NESTED], flags = pack({_IPV4_DST: socket.inet_aton(address)}), flags | _BY_DST
     unreplied = {_STATUS: bytes(4), _STATUS_MASK: _SEEN_REPLY.to_bytes(4)}
     return {
-        _ORIGINAL | _NESTED: pack({_TUPLE_PROTO | _NESTED: pack(fields)}),
+        _ORIGINAL | _NESTED: pack({**original, _TUPLE_PROTO | _NESTED: pack(fields)}),
         _FILTER | _NESTED: pack({_FILTER_ORIGINAL: u32(flags)}),
         **(unreplied if protocol == "tcp" else {}),
     }

@@ -89,12 +89,20 @@ def test_only_the_stale_flows_go_and_no_other_is_decoded(
 
 
 @pytest.mark.parametrize(
-    ("protocol", "ports", "most"), [("tcp", [53], 0), ("tcp", range(50, 70), 100), ("udp", [80, 443], 0)]
+    ("protocol", "address", "ports"),
+    [
+        ("tcp", ANY_LOCAL, range(50, 70)),
+        ("udp", ANY_LOCAL, [80, 443]),
+        ("udp", VIPS[4], [53]),
+        ("udp", VIPS[4], range(50, 70)),
+    ],
 )
-def test_the_kernel_leaves_out_other_protocols_and_ports(crowded, monkeypatch, protocol, ports, most):
+def test_the_kernel_leaves_out_other_protocols_ports_and_addresses(
+    crowded, monkeypatch, protocol, address, ports
+):
     read = spy(monkeypatch, "_dump")
-    sweep(crowded, ENDPOINTS[4], *(Vip(4, VIPS[4], protocol, port) for port in ports))
-    assert read[0] <= most
+    sweep(crowded, ENDPOINTS[4], *(Vip(4, address, protocol, port) for port in ports))
+    assert read[0] <= (100 if protocol == "tcp" else 0)
 
 
 def test_memory_does_not_grow_with_the_flows(crowded):
