@@ -13,7 +13,7 @@ from edgeproxy.admin.reports import State, Status
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.runtime.histogram import BOUNDS, Histogram
-from edgeproxy.site.status import Health, Path, SiteStatus
+from edgeproxy.site.status import Liveness, Path, SiteStatus
 
 _Values = Mapping[tuple[str, ...], float]
 
@@ -93,7 +93,7 @@ def _dns(stats: DnsStats, status: Status) -> Iterator[Metric]:
 
 
 def _site(site: SiteStatus) -> Iterator[Metric]:
-    by_health = _count((peer.health for peer in site.peers), get_args(Health))
+    by_health = _count((peer.health for peer in site.peers), get_args(Liveness))
     yield _gauge("peers", "Other nodes of the group.", by_health, "health")
     by_path = _count((peer.path for peer in site.peers if peer.health != "dead"), get_args(Path))
     yield _gauge("peer_paths", "Peers that are not dead, by the path to them.", by_path, "path")

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 # "unknown" has never answered, which a firewall may explain: its endpoints stay in use.
-Health: TypeAlias = Literal["alive", "dead", "unknown"]
+Liveness: TypeAlias = Literal["alive", "dead", "unknown"]
 # "direct" is the pod network, "tunnel" a hop straight to the peer, and "relay" a hop through a third member.
 Path: TypeAlias = Literal["direct", "tunnel", "relay"]
 
@@ -15,7 +15,7 @@ class PeerStatus(Struct, frozen=True):
 
     name: str
     address: str
-    health: Health
+    health: Liveness
     path: Path
     relay: str = ""  # The member in between, if the path is "relay".
 
