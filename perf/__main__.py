@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from edgeproxy.lab import pace, sandbox
-from perf import endurance, hub, queries, report, scale, services, sweeps, traffic, uplink
+from perf import endurance, hub, members, queries, report, scale, services, sweeps, traffic, uplink
 from perf.bench import Bench, Results
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +23,7 @@ PARTS = (
     "scoping",
     "unrouted",
     "sweeps",
+    "members",
     "scale",
     "hub",
 )
@@ -69,6 +70,9 @@ def measure(results, quick, parts):
                 steps[name](bench)
     finally:
         bench.close()
+    if "members" in parts:
+        results.say("members, in a group of three")
+        members.measure(results, quick)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
     if "hub" in parts:

@@ -169,6 +169,10 @@ def _rules(table, size):
 
 
 def _packets(table, size):
+    table.alone("A dead member leaves DNS", "s", "member-death", 3)
+    table.alone("A cut link is bridged by a relay", "s", "relay", 5)
+    table.alone("A live member is out of use, at 20% loss each way", "%", "member-out/20", 0.1)
+    table.alone("The same, at 30%", "%", "member-out/30", 1)
     for each in (size.small, size.large):
         table.peer(
             f"New connections, {each:,} Services",
