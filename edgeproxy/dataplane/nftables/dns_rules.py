@@ -22,32 +22,39 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
     """By chain. A chain comes before those that jump to it."""
     if not listeners:
         return {}
-    ours = _set(dict.fromkeys(each.vip.address for each in listeners))
-    # Every packet meets the hooks' rules, so there are few, and the cheapest test comes first.
-    transports = "meta l4proto { tcp, udp }"
-    query = f"th dport {DNS_PORT} {transports} {ip} daddr {ours}"
-    ports = _set(map(str, sorted({DNS_PORT, *(each.port for each in listeners)})))
+    # Every packet meets the hooks' rules, so each is one comparison of a port, which the kernel does inline.
+    # Each lookup in a set costs as much as several such rules. UDP comes first, and a match ends the chain.
+    listeners = sorted(listeners, key=lambda each: each.vip.protocol != "udp")
+    ports = sorted({DNS_PORT, *(each.port for each in listeners)})
     exact = [f'"{name}"' for name in outside_links if "*" not in name]
     outside = [_set(exact)] * bool(exact) + [f'"{name}"' for name in outside_links if "*" in name[1:]]
     chains: dict[str, list[str]] = {}
 
-    def hang(hook: str, match: str, chain: str, lines: list[str], first: Iterable[str] = ()) -> None:
+    def hang(
+        hook: str, matches: Iterable[str], chain: str, lines: list[str], first: Iterable[str] = ()
+    ) -> None:
         if lines:
             chains[chain] = [*first, *lines]
-            chains[hook] = [*chains.pop(hook, []), f"{match} jump {chain}"]
+            chains[hook] = [*chains.pop(hook, []), *(f"{match} jump {chain}" for match in matches)]
 
-    not_ours = [f"iifname {each} return" for each in outside]
+    leaving = [rule for each in listeners for rule in _reply(ip, each)]
+    hang(
+        "dns-raw-output",
+        (f"th sport {port}" for port in sorted({each.port for each in listeners})),
+        "dns-reply",
+        leaving,
+    )
+    query, not_ours = [f"th dport {DNS_PORT}"], [f"iifname {each} return" for each in outside]
     for tracked, kind, prefix in ((False, "untrack", "dns-raw"), (True, "translate", "dns-nat")):
         chosen = [each for each in listeners if each.tracked == tracked]
         from_pods = [rule for each in chosen for rule in _take_from_pods(ip, each)]
         hang(f"{prefix}-prerouting", query, f"dns-{kind}", from_pods, not_ours)
         from_node = [f"{_to(ip, each)} {_take(each)}" for each in chosen if each.for_node]
         hang(f"{prefix}-output", query, f"dns-{kind}-own", from_node)
-    arriving = [f"iifname {each} drop" for each in outside]
+    ours = _set(dict.fromkeys(each.vip.address for each in listeners))
+    arriving = [f"iifname {each} meta l4proto {{ tcp, udp }} {ip} daddr {ours} drop" for each in outside]
     arriving += [rule for each in listeners if each.rewritten for rule in _rewrite_query(ip, each)]
-    hang("dns-input", f"th dport {ports} {transports} {ip} daddr {ours}", "dns-query", arriving)
-    leaving = [rule for each in listeners for rule in _reply(ip, each)]
-    hang("dns-raw-output", f"th sport {ports} {transports} {ip} saddr {ours}", "dns-reply", leaving)
+    hang("dns-input", (f"th dport {port}" for port in ports), "dns-query", arriving)
     return chains
 
 
@@ -58,7 +65,7 @@ def _to(ip: str, listener: DnsListener) -> str:
 def _take(listener: DnsListener) -> str:
     """A translation that changes nothing still keeps the Services' rules from making theirs."""
     host = f"[{listener.vip.address}]" if listener.vip.family == 6 else listener.vip.address
-    return f"dnat to {host}:{listener.filtered_port}" if listener.tracked else "notrack"
+    return f"dnat to {host}:{listener.filtered_port}" if listener.tracked else "notrack accept"
 
 
 def _take_from_pods(ip: str, listener: DnsListener) -> list[str]:
@@ -72,10 +79,10 @@ def _take_from_pods(ip: str, listener: DnsListener) -> list[str]:
 
 def _rewrite_query(ip: str, listener: DnsListener) -> list[str]:
     rewrite = f"{listener.vip.protocol} dport set {listener.port}"
-    lines = [f"{_to(ip, listener)} {rewrite}"]
+    lines = [f"{_to(ip, listener)} {rewrite} accept"]
     if listener.vip.protocol == "udp" and listener.vip.family == 4:
         # Zero means that the sender made no checksum, and nft 1.0.6 would adjust it all the same.
-        lines.insert(0, f"{_to(ip, listener)} udp checksum 0 {rewrite} udp checksum set 0")
+        lines.insert(0, f"{_to(ip, listener)} udp checksum 0 {rewrite} udp checksum set 0 accept")
     return lines
 
 
@@ -83,7 +90,7 @@ def _reply(ip: str, listener: DnsListener) -> list[str]:
     protocol = listener.vip.protocol
     steps = [f"{protocol} sport set {DNS_PORT}"] * listener.rewritten + ["notrack"] * (not listener.tracked)
     match = f"{ip} saddr {listener.vip.address} {protocol} sport {listener.port}"
-    return [f"{match} {' '.join(steps)}"] if steps else []
+    return [f"{match} {' '.join(steps)} accept"] if steps else []
 
 
 def _set(members: Iterable[str]) -> str:
