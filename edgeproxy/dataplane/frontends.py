@@ -33,7 +33,7 @@ from edgeproxy.scope.dns_addresses import dns_addresses
 from edgeproxy.scope.findings import Hops, values_of
 from edgeproxy.scope.view import ViewReader
 
-# What one Service may ask for, so that it cannot take the agent's memory. docs/limits.md has the reasoning.
+# What one Service may ask for, so that it cannot take the agent's memory. docs/limits.md states them.
 MAX_TARGETS = 250_000  # Its frontends, times the endpoints of each.
 MAX_EXTERNAL_FRONTENDS = 20_000
 

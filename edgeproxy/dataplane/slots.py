@@ -1,6 +1,6 @@
 """Numbered places for a frontend's targets, so that one pod's change is a small change of rules. No I/O.
 
-The kernel picks among the *slots* 0 to N-1, so they must all be filled. A small frontend fills them in the
+The kernel picks among the *slots* 0 to N-1, so there must be no gaps. A small frontend fills them in the
 order of its targets. A large one leaves each target in its slot for as long as it can.
 """
 

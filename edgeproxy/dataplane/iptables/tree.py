@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address
+from operator import attrgetter
 from typing import TypeAlias
 
 from edgeproxy.cluster.records import Family
@@ -20,6 +21,7 @@ from edgeproxy.dataplane.slots import BLOCK, blocks, difference, is_large, reass
 SERVICES, POSTROUTING = f"{PREFIX}SERVICES", f"{PREFIX}POSTROUTING"
 _ADDRESSES, _NODE_PORTS, _HAIRPINS = f"{PREFIX}ADDR", f"{PREFIX}PORT", f"{PREFIX}HAIRPIN"
 _ROOTS = (_ADDRESSES, _NODE_PORTS, _HAIRPINS)
+_PLACE = attrgetter("service", "is_cluster_ip", "is_gateway")  # With the VIP, all that its paths depend on.
 
 _Path: TypeAlias = list[tuple[str, str]]  # From a root to a leaf: each chain, and its rule on the way.
 _Way: TypeAlias = tuple[_Path, str]  # The path to a leaf, and that leaf.
@@ -73,7 +75,8 @@ class Tree:
                 chains.frontend_chains(each, self._pod_cidrs, self._marks) if each else {}
                 for each in (old, new)
             )
-            gone, added = (self._paths(each) if each else [] for each in (old, new))
+            stays = old and new and _PLACE(old) == _PLACE(new)
+            gone, added = (self._paths(each) if each and not stays else [] for each in (old, new))
             for outside in (False, True):
                 went, came = difference(_targets(old, outside), _targets(new, outside))
                 gone += self._hairpins(went)

@@ -333,4 +333,6 @@ def _turnover(old: _Side | None, new: _Side | None) -> tuple[Sequence[Target], S
 
 def _picker(vip: Vip, balance: Balance, outside: bool) -> Picker:
     size, hops = len(balance.targets), any(map(_HOP_OF, balance.targets))
+    if is_large(balance.targets):
+        size += -size % BLOCK
     return Picker(not vip.address, outside, balance.masquerade, size, balance.affinity_seconds, hops)

@@ -31,6 +31,10 @@ def _slot_key(slot: int) -> str:
     return "{:x}:{:x}".format(*divmod(FIRST_SLOT + slot, 1 << 16))
 
 
+# A large picker's last block may be partly empty, so it tries this often, and then takes a slot of the full
+# blocks. Under half of all slots are empty, so no target falls short of its share by more than 0.4%.
+_TRIES = 8
+
 _HOP = "hop"
 # wg-quick drops packets for its link's address that did not come through that link, unless this node is their
 # source. A TCP reset has the Service's address as its source, so there a refusal is sent as ICMP.
@@ -52,7 +56,7 @@ def slot_map(stem: str, block: int) -> str:
 
 
 class Picker(NamedTuple):
-    """A load-balancing chain, with its maps: it picks one of `size` targets and translates the flow to it.
+    """A load-balancing chain, with its maps: it picks one of `size` slots and translates the flow to it.
 
     Frontends that agree in all these fields share one picker, and differ only in its maps' elements. So
     more Services mean more elements, but no more chains or rules.
@@ -61,7 +65,7 @@ class Picker(NamedTuple):
     node_port: bool  # Its maps' keys have no address.
     outside: bool  # It serves `Frontend.outside`.
     masquerade: Masquerade
-    size: int
+    size: int  # Above one block it is rounded up to whole blocks, so that few changes need another picker.
     affinity_seconds: int
     hops: bool
 
@@ -212,7 +216,11 @@ class Layout:
         recalls = [
             f"{stem}/recall-{n}" for n in range(len(blocks(picker.size)) if picker.affinity_seconds else 0)
         ]
-        return [self.name(picker), *recalls, *[f"{stem}/deliver"] * picker.uses_ids]
+        return [
+            self.name(picker),
+            *recalls,
+            *[f"{self.name(picker)}/find", f"{stem}/deliver"] * picker.uses_ids,
+        ]
 
     def maps(self, picker: Picker) -> list[str]:
         stem = self.stem(picker)
@@ -231,12 +239,12 @@ class Layout:
             Masquerade.UNLESS_POD: [f"{ip} saddr != @{self.prefix}pods {mark}"],
             Masquerade.FROM_NODE: [f"fib saddr type local {mark}"],
         }[picker.masquerade]
-        take_slot = f"meta priority set numgen random mod {picker.size} offset {FIRST_SLOT}"
+        sizes = [picker.size] * _TRIES + [picker.size - BLOCK] if picker.size > BLOCK else [picker.size]
+        take_slot = [f"meta priority set numgen random mod {size} offset {FIRST_SLOT}" for size in sizes]
         translate = f"dnat {ip} to {key} map @{stem}"
         if not picker.uses_ids:
-            yield self._chain(
-                self.name(picker), [*rules, f"{take_slot} {translate}"], [f"{self.prefix}pods", stem]
-            )
+            rules += [f"{each} {translate}" for each in take_slot]
+            yield self._chain(self.name(picker), rules, [f"{self.prefix}pods", stem])
             return
 
         # Affinity and hops need a name for the target that, unlike its slot, stays the same when other
@@ -252,7 +260,7 @@ class Layout:
                 deliver, [*steps, translate], [AFFINITY_SET, stem]
             )
         for block, name in enumerate(slot_maps if picker.affinity_seconds else ()):
-            # These look for the client under each slot's ID in turn. Other sizes use a whole block.
+            # These rules look the client up with each slot's ID in turn.
             recall = f"{stem}/recall-{block}"
             rules.append(f"jump {recall}")
             if recall not in existing:
@@ -262,8 +270,13 @@ class Layout:
                     for slot in range(min(picker.size, BLOCK))
                 ]
                 yield self._chain(recall, tries, [AFFINITY_SET, name])
-        rules += [take_slot, *(f"meta priority set {key} map @{name} goto {deliver}" for name in slot_maps)]
-        yield self._chain(self.name(picker), rules, [f"{self.prefix}pods", *slot_maps])
+        find = f"{self.name(picker)}/find"
+        yield self._chain(
+            find, [f"meta priority set {key} map @{name} goto {deliver}" for name in slot_maps], slot_maps
+        )
+        yield self._chain(
+            self.name(picker), rules + [f"{each} jump {find}" for each in take_slot], [f"{self.prefix}pods"]
+        )
 
     def _chain(self, name: str, rules: Iterable[str], sets: Iterable[str]) -> str:
         body = "\n".join(rules)

@@ -79,10 +79,16 @@ class Table:
         if "pick" not in verdict:
             return []
         picker = self.chains[verdict.removeprefix("goto ")]
-        maps, found = re.findall(r"map @(\S+)", picker), []
-        for slot in range(int(re.search(r"random mod (\d+)", picker)[1])):
+        sizes = [int(size) for size in re.findall(r"random mod (\d+)", picker)]
+        if find := re.search(r"jump (\S+/find)", picker):
+            picker = self.chains[find[1]]
+        maps, found = set(re.findall(r"map @(\S+)", picker)), []
+        for slot in range(sizes[0]):
             key = key_of(vip) + (FIRST_SLOT + slot).to_bytes(4, sys.byteorder)
-            (target,), endpoint_id = [self.sets[name][key] for name in maps if key in self.sets[name]], None
+            filled = [self.sets[name][key] for name in maps if key in self.sets[name]]
+            if not filled and slot >= sizes[-1]:  # The last try must not miss.
+                continue
+            (target,), endpoint_id = filled, None
             if deliver := re.search(r"goto (\S+)", picker):
                 name = re.search(r"map @(\S+)", self.chains[deliver[1]])[1]
                 endpoint_id, target = target, self.sets[name][key_of(vip) + target]
@@ -198,7 +204,7 @@ def test_one_pod_of_thousands_is_a_small_write_on_both_back_ends(affinity, hop):
     tree.apply([(None, old)])
     for changed in (numbers[1:], [5000, *numbers[1:]], [5000, *numbers], numbers[:-2]):
         new = frontend(changed, affinity, hop=hop)
-        assert table.write(new).written < 100
+        assert table.write(new).written < 25
         assert sum(map(len, tree.apply([(old, new)])[0].values())) < 5 * BLOCK
         old = new
     assert table.reached(VIP) == places(old.action)
