@@ -11,9 +11,13 @@ from perf.bench import Bench
 _AT_ONCE = 40  # Services. etcd takes 128 operations in a transaction.
 
 
-def _stored(number):
+def _small(number):
+    return workload.service(number), workload.endpoint_slice(number, count=2)
+
+
+def _stored(number, make):
     """By key. The API server reads JSON from etcd as well as its own encoding."""
-    service, endpoints = workload.service(number), workload.endpoint_slice(number, count=2)
+    service, endpoints = make(number)
     name, address = service["metadata"]["name"], workload.cluster_ip(number)
     labels = {
         "ipaddress.kubernetes.io/managed-by": "ipallocator.k8s.io",
@@ -34,13 +38,13 @@ def _stored(number):
     }
 
 
-def _grow(bench, size):
-    """Straight into etcd, since the API would take a quarter of an hour."""
+def grow(bench, size, make=_small):
+    """Straight into etcd, since the API is far slower. `make` gives a Service and its slice."""
 
     def encoded(text):
         return base64.b64encode(text.encode()).decode()
 
-    bench.results.say(f"Growing the cluster to {size} Services of 2 endpoints")
+    bench.results.say(f"Growing the cluster to {size} Services")
     bench.api.apiserver.kill()
     etcd = http.client.HTTPConnection("127.0.0.1", 2379)
     with bench.api.netns.entered():
@@ -49,7 +53,7 @@ def _grow(bench, size):
         puts = [
             {"requestPut": {"key": encoded(f"/registry/{key}"), "value": encoded(json.dumps(value))}}
             for number in range(start, min(start + _AT_ONCE, size))
-            for key, value in _stored(number).items()
+            for key, value in _stored(number, make).items()
         ]
         etcd.request("POST", "/v3/kv/txn", json.dumps({"success": puts}))
         reply = etcd.getresponse().read()
@@ -64,7 +68,7 @@ def measure(results, quick, sizes):
     bench = Bench(results, quick)
     try:
         for size in sizes:
-            _grow(bench, size)
+            grow(bench, size)
             services.start_alone(bench, "scale")
     finally:
         bench.close()
