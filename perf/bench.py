@@ -130,11 +130,11 @@ class Bench:
             if spent["idle"] > 0.85 * sum(spent.values()):
                 return
 
-    def start_proxy(self, side, backend="nftables", *flags):
+    def start_proxy(self, side, backend="nftables", *flags, **how):
         if side == PEER:
             return self.api.start_kube_proxy(self.nodes[side], backend)
         own = ("--backend", backend, "--cluster-cidr", CLUSTER_CIDRS[0], "--upstream", CLOUD_ADDRESS, *flags)
-        return self.nodes[side].start_agent(*self.api.agent_flags, *own)
+        return self.nodes[side].start_agent(*self.api.agent_flags, *own, **how)
 
     def hold_dns_address(self):
         self.nodes[PEER].ip(f"address replace {DNS_ADDRESS}/32 dev lo")
@@ -180,11 +180,11 @@ class Bench:
         workload.replace(self.api, manifest)
         return self.until_served(side, number, farm, began)
 
-    def time_a_start(self, side, backend="nftables", *flags):
+    def time_a_start(self, side, backend="nftables", *flags, **how):
         """The process, its peak memory (still being watched), and the seconds until all Services work."""
         self.wipe(side)
         began = time.monotonic()
-        process = self.start_proxy(side, backend, *flags)
+        process = self.start_proxy(side, backend, *flags, **how)
         peak = usage.PeakMemory(process)
         seconds = self.until_served(side, self.size - 1, since=began)
         for number in range(0, self.size, max(1, self.size // 100)):

@@ -17,6 +17,7 @@ _CUT = """table ip cut {
 }"""
 _LOOKUPS = 600
 _NEW_NAMES = 400_000
+_FLOOD_NAMES = 10_000
 _P99_TURNS = 5  # In each round.
 # The hypervisor can stop the machine for longer than any answer takes.
 _MAX_STOLEN_SECONDS, _TRIES = 0.03, 5
@@ -73,6 +74,24 @@ def _p99(bench, side, queries):
     output = bench.clients[side].run(*_dnsperf(queries, "-l", "1", "-Q", "2000", "-v"))
     seconds = sorted(map(float, _LATENCY.findall(output)))
     return seconds[len(seconds) * 99 // 100], usage.stolen_seconds() - stolen
+
+
+def load(bench, side):
+    """A second of pods' lookups, as fast as they are answered."""
+    _ask(bench, side, _as_a_pod_asks(bench), "-l", "1")
+
+
+def flood(bench, side):
+    """So many different names that every cache fills: those of denials, and those of outside answers."""
+    names = (f"flood-{number}.example.com" for number in range(_FLOOD_NAMES))
+    walked = (f"{name}{suffix}" for name in names for suffix in (f".{_SEARCH[0]}", ""))
+    _ask(bench, side, _write(bench, "flood", walked), "-n", "1")
+
+
+def _ask(bench, side, queries, *flags):
+    output = bench.clients[side].run(*_dnsperf(queries, *flags))
+    if "NOERROR" not in output or "NXDOMAIN" not in output:
+        raise RuntimeError(f"{side} did not answer:\n{output}")
 
 
 def rates_and_latency(bench):

@@ -211,7 +211,8 @@ def _packets(table, size):
 
 def _resources(table, size):
     both, large = "kube-proxy and CoreDNS", size.large
-    table.peer(f"Peak memory, {size.small} Services", "MiB", f"memory/{size.small}", both, at_most=0.65)
+    table.peer(f"Peak memory, {size.small} Services", "MiB", f"memory/{size.small}", both, at_most=0.35)
+    table.peer("The same, after 40,000 different queries", "MiB", f"flooded-memory/{size.small}", both)
     table.peer(f"Peak memory, {large:,} Services", "MiB", f"memory/{large}", both, at_most=0.25)
     table.peer("The same, without child processes", "MiB", f"own-memory/{large}", both, at_most=0.25)
     table.compare(

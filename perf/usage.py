@@ -50,20 +50,27 @@ def stolen_seconds():
 
 
 class PeakMemory:
-    """The kernel keeps the main process's peak. Children come and go, so the sum is sampled."""
+    """The kernel keeps the peak of each process that is still there. Others come and go, and are sampled."""
 
     def __init__(self, process):
-        self.mib = self.own_mib = 0
-        self._process, self._stop = process, threading.Event()
+        self._process, self._stop, self._sampled = process, threading.Event(), 0
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
 
+    @property
+    def own_mib(self):
+        """Without the children that have ended."""
+        return sum(_mib(pid, "VmHWM:") for pid in _family(self._process.pid))
+
+    @property
+    def mib(self):
+        return max(self._sampled, self.own_mib)
+
     def _sample(self):
         while not self._stop.wait(0.05):
-            self.mib = max(self.mib, resident_mib(self._process))
+            self._sampled = max(self._sampled, resident_mib(self._process))
 
     def stop(self):
         self._stop.set()
         self._thread.join()
-        self.own_mib = _mib(self._process.pid, "VmHWM:")
-        self.mib = max(self.mib, self.own_mib)
+        self._sampled = self.mib

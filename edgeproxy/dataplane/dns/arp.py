@@ -4,7 +4,7 @@ Linux answers ARP for a local address on every link, and names it as the sender 
 that waits is from that address. IPv6 does neither. The sysctls that would stop it belong to the node's owner.
 """
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from edgeproxy.dataplane.backend import BackendError
@@ -23,27 +23,22 @@ class Hidden(NamedTuple):
     senders: tuple[tuple[str, str], ...] = ()  # A link, and the address that its requests should name.
 
 
-class ArpFilter:
+def write(hidden: Hidden) -> None:
     """iptables sees no ARP, so this uses nftables under every back end, or else arptables."""
-
-    def __init__(self) -> None:
-        self._nft: Nft | None = None
-
-    def write(self, hidden: Hidden) -> None:
-        if not hidden.addresses:
-            remove()
-            return
-        try:
-            self._nft = self._nft or Nft()
+    if not hidden.addresses:
+        remove()
+        return
+    try:
+        with closing(Nft()) as nft:  # This is rare, and an open context holds 0.6 MiB.
             try:
-                self._nft.change(f"arp {_TABLE}", _nft_script(hidden))
+                nft.change(f"arp {_TABLE}", _nft_script(hidden))
             except BackendError:  # In a user namespace, rules may not rewrite packets.
-                self._nft.change(f"arp {_TABLE}", _nft_script(hidden._replace(senders=())))
-        except BackendError as error:
-            try:
-                write_arptables(hidden)
-            except BackendError as other:
-                raise BackendError(f"nftables: {error}; arptables: {other}") from other
+                nft.change(f"arp {_TABLE}", _nft_script(hidden._replace(senders=())))
+    except BackendError as error:
+        try:
+            write_arptables(hidden)
+        except BackendError as other:
+            raise BackendError(f"nftables: {error}; arptables: {other}") from other
 
 
 def remove() -> list[str]:

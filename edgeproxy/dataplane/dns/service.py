@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.backend import BackendError
-from edgeproxy.dataplane.dns import link
-from edgeproxy.dataplane.dns.arp import ArpFilter, Hidden
+from edgeproxy.dataplane.dns import arp, link
+from edgeproxy.dataplane.dns.arp import Hidden
 from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Takeover
 from edgeproxy.dataplane.frontends import NodeSetup
 from edgeproxy.dataplane.iptables.tools import legacy_tables
@@ -47,7 +47,7 @@ class DnsPath:
         self.observers: list[Callable[[], None]] = []  # Called when `open_paths` may have changed.
         self._context, self._host, self._setup = context, host, setup
         self._checker, self._on_change = checker, on_change
-        self._wakeup, self._arp = Wakeup(), ArpFilter()
+        self._wakeup = Wakeup()
         self._reset()
 
     def _reset(self) -> None:
@@ -231,7 +231,7 @@ class DnsPath:
         if hidden != self._hidden:
             self._hidden, failure = hidden, None
             try:
-                await in_thread(self._arp.write, hidden)
+                await in_thread(arp.write, hidden)
             except BackendError as error:
                 failure = f"this node answers ARP for it on the LAN, since ARP cannot be filtered ({error})"
             self._context.problems.set("ArpUnfiltered", "kube-dns's ClusterIP", failure)

@@ -54,6 +54,9 @@ class Nft:
         anchor = f"set {table} {ANCHOR_SET}"
         self._run(f"add table {table}\nadd {anchor} {{ typeof meta mark; }}\n{script}\nlist {anchor}", dry)
 
+    def close(self) -> None:
+        self._library.nft_ctx_free(self._context)
+
     def _run(self, script: str, dry: bool) -> None:
         check_cancelled()  # Between two transactions, the kernel's rules are whole.
         library, context = self._library, self._context
