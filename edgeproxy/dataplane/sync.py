@@ -79,6 +79,8 @@ class Sync:
         self._wakeup, self._timings = wakeup, timings
         self._kernel = asyncio.Lock()  # Back ends are not made for two threads.
         self._behind_since: float | None = None  # On the loop's clock.
+        # Planned, but not yet given to a writer. If a write never begins, they wait here for the next turn.
+        self._changes: list[tuple[Family, Mapping[Vip, Frontend | None]]] = []
 
     @property
     def phase(self) -> Phase:
@@ -152,15 +154,17 @@ class Sync:
         rules = self._node.wanted(checks)
 
         has_addresses = await self._node.before_write(rules)
-        changes = planner.take_changes()
-        for each in changes.values():
-            self._node.forward_policy.follow(each, rules.health_check_ports if rules else ())
-        wrote, failures = await in_thread(self._write, phase, changes, rules)
+        for family, changes in planner.take_changes().items():
+            self._node.forward_policy.follow(changes, rules.health_check_ports if rules else ())
+            self._changes.append((family, changes))
+        try:
+            wrote, failures = await in_thread(self._write, phase, rules)
+        finally:
+            for writer in self.writers.values():
+                self._sweeper.check(writer.take_unswept())
         if wrote:
             self.stats.sync_seconds.observe(time.monotonic() - began)
         self._report(failures)
-        for writer in self.writers.values():
-            self._sweeper.check(writer.take_unswept())
         if rules:
             self._sweeper.follow_dns(rules.dns, first=not self._node.dns.settled)
         has_addresses &= await self._node.after_write(rules)
@@ -182,12 +186,11 @@ class Sync:
             self.progress.tried.set()
         return has_addresses and not failures
 
-    def _write(
-        self, phase: Phase, changes: Mapping[Family, Mapping[Vip, Frontend | None]], rules: HostRules | None
-    ) -> tuple[bool, dict[Family, str]]:
+    def _write(self, phase: Phase, rules: HostRules | None) -> tuple[bool, dict[Family, str]]:
         """Return whether any frontend was written, and what failed. It blocks."""
-        for family, writer in self.writers.items():
-            writer.want(changes[family])  # For both before any write, which may be interrupted.
+        while self._changes:
+            family, changes = self._changes.pop(0)
+            self.writers[family].want(changes)
         pod_cidrs = None if phase is Phase.WAITING else self._planner.setup.pod_cidrs
         rules_first = phase is not Phase.FOLLOWING and self._node.go_first
         wrote, failures = False, {}

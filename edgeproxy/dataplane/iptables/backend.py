@@ -2,8 +2,9 @@
 
 import re
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.backend import BackendError
@@ -13,6 +14,7 @@ from edgeproxy.dataplane.iptables.hooks import Hook, Table
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
 from edgeproxy.dataplane.nftables import requests
+from edgeproxy.runtime.tasks import check_cancelled
 
 _NAT_HOOKS = [
     Hook("PREROUTING", tree.SERVICES),
@@ -22,6 +24,9 @@ _NAT_HOOKS = [
 _UDP_VIP = re.compile(rf"(?:-d ([^/]+)/\d+ )?-p udp -m udp --dport (\d+) .*-j {PREFIX}F-")
 _CHANGING_TEXT = re.compile(r"^#.*|\[\d+:\d+\]$", re.MULTILINE)  # Dates and packet counters.
 _TRIAL_PREFIX = f"{PREFIX[:-1]}_"  # As long as PREFIX, since names are at their limit.
+_CHECK_EVERY = 100  # Frontends or chains. A check for cancellation is a system call.
+
+_T = TypeVar("_T")
 
 
 class IptablesBackend:
@@ -37,7 +42,7 @@ class IptablesBackend:
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
         self._tree, fresh = None, tree.Tree(self._family, pod_cidrs, self._marks)
-        fresh.apply((None, frontend) for frontend in frontends)
+        fresh.apply(_interruptibly((None, frontend) for frontend in frontends))
         saved = hooks.parse(self._tools.save())
         self._replace(_service_tables(fresh, self._marks), saved, host=False)
         self._tree = fresh
@@ -53,7 +58,7 @@ class IptablesBackend:
     def update(self, changes: Sequence[Change]) -> None:
         live, self._tree = self._tree, None
         assert live is not None
-        if script := hooks.script("nat", *live.apply(changes)):
+        if script := hooks.script("nat", *live.apply(_interruptibly(changes))):
             self._tools.restore(script)
         self._tree = live
 
@@ -68,7 +73,7 @@ class IptablesBackend:
     def try_out(self, frontends: Collection[Frontend]) -> None:
         """`iptables-restore --test` stops short of the kernel, so this writes chains that nothing calls."""
         trial = tree.Tree(self._family, (), self._marks)
-        trial.apply((None, frontend) for frontend in frontends)
+        trial.apply(_interruptibly((None, frontend) for frontend in frontends))
         chains = trial.all_chains()
         self._tools.restore(hooks.script("nat", chains).replace(PREFIX, _TRIAL_PREFIX))
         with suppress(BackendError):  # Those of an interrupted trial may call them. A rewrite removes all.
@@ -121,7 +126,7 @@ class IptablesBackend:
         ours = f"our IPv{self._family} rules"
         for name, table in wanted.items():
             present = saved.get(name, {})
-            for chain, rules in table.chains.items():
+            for chain, rules in _interruptibly(table.chains.items()):
                 if not hooks.same_rules(rules, present.get(chain)):
                     return f"someone else changed {ours}, in {name} {chain}"
             for hook in table.hooks:
@@ -142,6 +147,14 @@ class IptablesBackend:
             script += hooks.replace_script(name, wanted.get(name, Table({}, [])), chains, owned)
         if script:
             self._tools.restore(script)
+
+
+def _interruptibly(items: Iterable[_T]) -> Iterator[_T]:
+    """Working out or comparing the chains of thousands of Services takes seconds."""
+    for count, item in enumerate(items):
+        if count % _CHECK_EVERY == 0:
+            check_cancelled()
+        yield item
 
 
 def _service_tables(chains: tree.Tree, marks: Marks) -> dict[str, Table]:

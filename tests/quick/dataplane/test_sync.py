@@ -13,7 +13,7 @@ from edgeproxy.dataplane.sync import Phase, Sync, Timings
 from edgeproxy.dataplane.writer import Writer
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
-from edgeproxy.runtime.tasks import Wakeup
+from edgeproxy.runtime.tasks import SupersededError, Wakeup, may_write
 from tests.quick.dataplane.kernel import Kernel
 
 pytestmark = pytest.mark.looptime
@@ -169,3 +169,16 @@ async def test_an_interruption_in_one_family_loses_no_change_of_the_other(agent)
             "10.96.0.2",
             "fd96::2",
         ]
+
+
+async def test_a_change_that_another_agent_kept_it_from_writing_is_written_in_its_next_turn(agent):
+    allowed = [True]
+    token = may_write.set(lambda: allowed[0])
+    superseded = asyncio.create_task(agent.sync.run())
+    may_write.reset(token)
+    await agent.learn("10.96.0.1")
+    allowed[0] = False
+    await agent.learn("10.96.0.2")
+    assert isinstance(superseded.exception(), SupersededError)
+    async with agent.leading():
+        assert [vip.address for vip in agent.kernels[4].frontends] == ["10.96.0.2"]
