@@ -30,8 +30,8 @@ def test_dns_is_back_within_two_seconds_of_each_kill(cluster, reader):
     )[0]
     for number in range(5):
         script = "kill -KILL $(cat /proc/1/task/1/children)"
+        killed_at = time.monotonic()  # A little early: the command has yet to start.
         machine.task(f"exec --exec-id=kill{number}", agent, "sh", "-c", script)
-        killed_at = time.monotonic()
         wait_equal(answers, expected)
         print(f"DNS was back after {(gap := time.monotonic() - killed_at):.2f} s")
         assert gap < scaled(2)
