@@ -1,56 +1,44 @@
 """The `edgeproxy` command."""
 
+import gc
 import importlib
 import sys
+import typing
 
-import click
+from edgeproxy.runtime.errors import FatalError, UsageError
 
-from edgeproxy import __version__
-from edgeproxy.runtime.errors import FatalError
-
-# Each is the object of that name in `edgeproxy.cli.<name>`.
-COMMANDS = ("run", "demo", "status", "services", "explain", "doctor", "cleanup", "hub", "group", "kubeedge")
-
-
-class _LazyGroup(click.Group):
-    """Imports only the command that runs, so that the agent does not carry the others' libraries."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = getattr(importlib.import_module(f"edgeproxy.cli.{cmd_name}"), cmd_name)
-        return command
-
-
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(__version__, prog_name="edgeproxy")
-def edgeproxy() -> None:
-    """Service routing and cluster DNS for Kubernetes edge nodes.
-
-    Every flag also reads the variable EDGEPROXY_<FLAG>, such as EDGEPROXY_NODE_NAME.
-    """
+# What only the command line needs: 1.3 MiB, which the agent would hold for good.
+_COMMAND_LINE = ("click", "gettext", "edgeproxy.cli")
 
 
 def main() -> None:
     try:
-        sys.exit(edgeproxy.main(standalone_mode=False) or 0)
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        sys.exit(2)
-    except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "edgeproxy"
-        _fail(f"{error.format_message().rstrip('.')}. See `{command} --help`.", 2)
-    except (FatalError, click.ClickException) as error:
-        _fail(str(error), 1)
+        outcome = importlib.import_module("edgeproxy.cli.commands").execute()
+        if isinstance(outcome, int):
+            sys.exit(outcome)
+        _unload_command_line()
+        from edgeproxy import agent
+
+        agent.run(outcome)
+    except FatalError as error:
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except ModuleNotFoundError as error:
         _fail(f"the Python library {error.name} is missing: reinstall edgeproxy with pip", 1)
-    except (click.Abort, KeyboardInterrupt):
+    except KeyboardInterrupt:
         sys.exit(130)
 
 
+def _unload_command_line() -> None:
+    for name in list(sys.modules):
+        if any(f"{name}.".startswith(f"{each}.") for each in _COMMAND_LINE):
+            del sys.modules[name]
+    del sys.modules["edgeproxy"].cli
+    # typing's overloads and caches would keep click's classes alive. The caches have no public handle.
+    for clear in (typing.clear_overloads, *getattr(typing, "_cleanups", ())):
+        clear()
+    gc.collect()
+
+
 def _fail(message: str, status: int) -> None:
-    click.echo(f"edgeproxy: {' '.join(message.split())}", err=True)
+    print(f"edgeproxy: {' '.join(message.split())}", file=sys.stderr)
     sys.exit(status)

@@ -6,17 +6,16 @@ import click
 
 from edgeproxy.cli import flags
 from edgeproxy.runtime import logs
+from edgeproxy.runtime.config import Config
 
 
 @click.command()
 @flags.agent
 @flags.logs
-def run(log_format: str, log_level: str, **given: Any) -> None:
+def run(log_format: str, log_level: str, **given: Any) -> Config:
     """Run the agent: program this node's Services, and answer its DNS.
 
     With no source flag it uses its pod's ServiceAccount, or else KubeEdge's MetaServer.
     """
-    from edgeproxy import agent  # Not before the flags are read, so that --help is quick.
-
     logs.set_up(log_format, log_level)
-    agent.run(flags.to_config(given))
+    return flags.to_config(given)  # `main` starts the agent, once it has unloaded click.

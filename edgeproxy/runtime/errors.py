@@ -3,3 +3,7 @@
 
 class FatalError(Exception):
     """Something that the user must mend. Its message is one line that says what to do."""
+
+
+class UsageError(FatalError):
+    """The command line is wrong."""

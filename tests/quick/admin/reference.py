@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from edgeproxy.cli.main import edgeproxy
+from edgeproxy.cli.commands import edgeproxy
 
 PAGE = Path(__file__).parents[3] / "docs/reference.md"
 
