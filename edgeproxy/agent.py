@@ -92,7 +92,8 @@ class Agent:
         )
 
     async def _listen(self) -> None:
-        await run_together({"admin": self.admin.run()} | ({"dns": self.dns.run()} if self.dns else {}))
+        jobs = {"admin": self.admin.run(), "health-checks": self.dataplane.health_checks.run()}
+        await run_together(jobs | ({"dns": self.dns.run()} if self.dns else {}))
 
     async def _keep_cache(self) -> None:
         await self.dataplane.progress.tried.wait()  # The first rules matter more, and need the interpreter.

@@ -70,7 +70,6 @@ class Dataplane:
             {
                 "node rules": self._node.run(self.backend_name),
                 "sync": self._sync.run(),
-                "health-checks": self.health_checks.run(),
             },
             {"conntrack": self._sweeper.run(self.progress.tried)},  # Last, to hear of an interrupted write.
         )

@@ -14,7 +14,8 @@ def remove_all(state_dir: Path) -> list[str]:
     for address, link in addresses.held().items():
         addresses.release(address, link)
         removed.append(f"gateway address {address}")
-    shutil.rmtree(state_dir / keepalived.FOLDER, ignore_errors=True)
+    keepalived.remove_files()
+    shutil.rmtree(state_dir / "keepalived", ignore_errors=True)  # Where release 0.1 kept them.
     if (remembered := state_dir / memory.FILE_NAME).exists():
         remembered.unlink()
         removed.append(str(remembered))

@@ -1,161 +1,225 @@
-"""Takes part in the election, and keeps on this node the addresses that it wins."""
+"""Takes part in the election, and keeps on this node the addresses that it wins.
+
+Theory of operation
+
+keepalived says who has won an address, but VRRP gives up on a holder after three lost adverts, and a new
+keepalived knows nothing at first. So wherever the election and the kernel disagree, the LAN is asked.
+
+    standby ── wins ──▶ taking ── nobody else answers, or it has won for long enough ──▶ holding
+       ▲                  │                                                              │  ▲
+       ├───── loses ──────┴──────────────────────────────────────────────────────────────┤  │ wins
+       │                                             keepalived or the agent is replaced ▼  │
+       └───────────────────────── another answers ─────────────────────────────────── keeping
+
+A holder's priority is one above its equals', so a member that has only missed adverts loses again before it
+has taken anything. A member with a fault stays in the election at a low priority, and so holds the address
+only if no healthy member can. An address is leased, so that it leaves a node whose agent has died or hung.
+"""
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec import structs
 
 from edgeproxy.host.facts import Link
 from edgeproxy.host.links import FOR_EVER
-from edgeproxy.runtime.context import Context
-from edgeproxy.site.gateway import addresses, anycast
-from edgeproxy.site.gateway.anycast import Anycast
-from edgeproxy.site.gateway.election import SAFE_WORD, Election
+from edgeproxy.runtime.problems import Problems
+from edgeproxy.site.gateway.addresses import Addresses
+from edgeproxy.site.gateway.damping import Damping
+from edgeproxy.site.gateway.election import Election, last_resort
 from edgeproxy.site.gateway.keepalived import Keepalived
-from edgeproxy.site.gateway.lan import Lans
 from edgeproxy.site.gateway.timings import Timings
+
+_TIMER_STEP = 0.001  # The loop rounds a shorter wait down to nothing, and would spin.
 
 log = logging.getLogger(__name__)
 
 
+class Role(Enum):
+    STANDBY = auto()
+    TAKING = auto()
+    HOLDING = auto()
+    KEEPING = auto()
+
+
+class Wanted(NamedTuple):
+    election: Election | None  # None: there is nobody to hold one with, so this node wins everything.
+    links: Mapping[str, Link]  # The addresses that this node may hold.
+    faulty: Mapping[str, bool]  # For every claimed address, whether this node has a fault in serving it.
+    contested: bool  # Whether another member could take over.
+
+
+class _Tenure:
+    def __init__(self, role: Role, now: float) -> None:
+        self.role, self.since, self.due = role, now, now
+        self.renewals = self.lease = 0
+        self.disputed_until = now  # Until then, a holder that it took the address from can still win.
+
+
 class Holder:
-    def __init__(self, context: Context, timings: Timings, wakeup: Callable[[], None], lans: Lans) -> None:
-        self.held: dict[str, int] = {}
-        self._context, self._timings, self._wakeup, self._lans = context, timings, wakeup, lans
+    def __init__(
+        self,
+        problems: Problems,
+        timings: Timings,
+        wakeup: Callable[[], None],
+        addresses: Addresses,
+        start_keepalived: type[Keepalived] = Keepalived,
+    ) -> None:
+        self.held: dict[str, int] = {}  # With the index of each one's link.
+        self._problems, self._timings, self._wakeup = problems, timings, wakeup
+        self._addresses, self._start_keepalived = addresses, start_keepalived
         self._keepalived: Keepalived | None = None
-        self._started_at = self._linger_until = float("-inf")
-        self._lingering: Callable[[], None] | None = None  # What ends the lingering.
-        self._anycast: dict[str, Anycast] = {}
-        self._has_acted = False
-        self._renewals: dict[str, tuple[float, int, int]] = {}  # When next, how many so far, and the lease.
+        self._next_start = float("-inf")
+        self._tenures: dict[str, _Tenure] = {}
+        self._damping: dict[str, Damping] = {}
+        self._refused: dict[str, str] = {}  # Why the kernel would not take an address.
+        self._lingering: tuple[asyncio.TimerHandle, Callable[[], None]] | None = None
 
-    def present(self, wanted: Collection[str]) -> dict[str, int]:
-        """Those of the `wanted` that are on this node, by this agent's doing or its predecessor's."""
-        found = {address: each.link.index for address, each in self._anycast.items()}
-        if not self._has_acted:
-            found |= {address: link for address, link in anycast.joined().items() if address in wanted}
-        return found | {address: link for address, link in addresses.held().items() if address in wanted}
-
-    def update(self, election: Election | None, links: Mapping[str, Link], contested: bool) -> float | None:
-        """`links` has the addresses that this node may hold. With no election, it holds them all.
-
-        `contested` says whether another member could take over. Returns the seconds until the next call.
-        """
-        now = time.monotonic()
-        for address, index in addresses.out_of_order().items():
-            addresses.release(address, index)  # It is listed last once it is put back.
-            addresses.hold(address, index, self._renewals.get(address, (0, 0, self._timings.lease))[2])
-        self.held = addresses.held() | self.present(links)
-        self._has_acted = True
-        self._supervise(election, now)
-        won = {address for address in links if election is None or self._has_won(address, now)}
+    async def update(self, wanted: Wanted) -> float | None:
+        """Return the seconds until the next call is due. Raises OSError."""
+        loop, links = asyncio.get_running_loop(), wanted.links
+        self.held = self._addresses.tidy(links)
         for address, index in list(self.held.items()):
-            if address not in won or links[address].index != index:
+            if address not in links or links[address].index != index:
                 self._release(address)
-                log.info("gave up the gateway address %s", address)
-        self._renewals = {address: each for address, each in self._renewals.items() if address in self.held}
-        for address in won:
-            if ":" in address and address in self.held:
-                self._join(address, links[address])  # Before the predecessor leaves it.
-            if election is None or (self._keepalived and self._keepalived.has_won(address)):
-                self._renew(address, links[address], self._timings.lease if contested else FOR_EVER, now)
-        times = [due for due, _, _ in self._renewals.values()]
-        if election:
-            times += [self._started_at + self._timings.restart, self._started_at + self._timings.regain]
-        return min((each - now for each in times if each > now), default=None)
+        self._follow_election(wanted, loop.time())
+        in_doubt = {
+            address: links[address]
+            for address, each in self._tenures.items()
+            if each.role in (Role.TAKING, Role.KEEPING) and each.due <= loop.time()
+        }
+        answered = await self._addresses.answered_elsewhere(in_doubt) if in_doubt else set()
+        now = loop.time()
+        self._follow_election(wanted, now)
+        for address, tenure in self._tenures.items():
+            lease = self._timings.lease if wanted.contested else FOR_EVER
+            if address in in_doubt or (
+                tenure.role is Role.HOLDING and (tenure.due <= now or tenure.lease != lease)
+            ):
+                self._act(address, links[address], lease, address in answered, now)
+        self._problems.set("AddressFailed", "gateway addresses", "; ".join(self._refused.values()))
+        self._supervise(wanted, now)
+        if self._lingering and not any(each.role is Role.KEEPING for each in self._tenures.values()):
+            self._end_lingering()  # This agent may be its own successor.
+        due = [each.due for each in self._tenures.values() if each.role is not Role.STANDBY]
+        due += [at for at in (self._next_start, *(each.until for each in self._damping.values())) if at > now]
+        return max(min(due) - now, _TIMER_STEP) if due else None
+
+    def _follow_election(self, wanted: Wanted, now: float) -> None:
+        if self._keepalived and self._keepalived.failure:
+            self._lose_keepalived(self._keepalived.failure, wanted.links, now)
+        earlier, self._tenures = self._tenures, {}
+        for address in wanted.links:
+            won = not wanted.election or (self._keepalived and self._keepalived.has_won(address))
+            if won is False and address in self.held:
+                self._release(address)
+            if address in self.held:
+                role = Role.HOLDING if won else Role.KEEPING
+            else:
+                role = Role.STANDBY if not won else Role.TAKING if wanted.election else Role.HOLDING
+            tenure = earlier.get(address)
+            self._tenures[address] = tenure if tenure and tenure.role is role else _Tenure(role, now)
+        self._refused = {
+            address: why
+            for address, why in self._refused.items()
+            if address in self._tenures and self._tenures[address].role is not Role.STANDBY
+        }
+
+    def _act(self, address: str, link: Link, lease: int, answered: bool, now: float) -> None:
+        timings, tenure = self._timings, self._tenures[address]
+        is_young = now - tenure.since < timings.contest
+        if answered and tenure.role is Role.KEEPING:
+            tenure.role = Role.STANDBY
+            self._release(address)
+        elif tenure.role is not Role.STANDBY and not (answered and tenure.role is Role.TAKING and is_young):
+            try:
+                self._addresses.hold(address, link, lease, announce=tenure.role is not Role.KEEPING)
+            except OSError as error:
+                self._refused[address] = f"cannot put {address} on this node: {error.strerror}"
+                tenure.due, tenure.lease = now + timings.renew, lease
+                return
+            self._refused.pop(address, None)
+            if address not in self.held:
+                log.info("holding the gateway address %s", address)
+                self.held[address], tenure.role = link.index, Role.HOLDING
+                tenure.disputed_until = now + timings.renew * answered
+            pauses = timings.announcements[tenure.renewals :] or [timings.renew]
+            tenure.due, tenure.lease, tenure.renewals = now + pauses[0], lease, tenure.renewals + 1
+
+    def _release(self, address: str) -> None:
+        self._addresses.release(address, self.held.pop(address))
+        log.info("gave up the gateway address %s", address)
+
+    def _supervise(self, wanted: Wanted, now: float) -> None:
+        """Give keepalived the election, at the priorities that this node deserves."""
+        self._damping = {each: self._damping.get(each) or Damping(self._timings) for each in wanted.faulty}
+        distrusted = {
+            address
+            for address, faulty in wanted.faulty.items()
+            if self._damping[address].distrusts(faulty or address in self._refused, now)
+        }
+        if not (wanted.election and wanted.election.routers):
+            if self._keepalived:
+                self._keepalived.resign()
+            self._keepalived = None
+            self._problems.clear("KeepalivedFailed", "keepalived")
+            return
+        routers = []
+        for router in wanted.election.routers:
+            rank = last_resort(router.priority) if router.address in distrusted else router.priority
+            tenure = self._tenures[router.address]
+            is_holder = tenure.role is Role.HOLDING and now >= tenure.disputed_until
+            routers.append(structs.replace(router, priority=rank + is_holder))
+        election = structs.replace(wanted.election, routers=tuple(routers))
+        try:
+            if self._keepalived:
+                self._keepalived.update(election)
+                if now >= self._next_start:
+                    self._problems.clear("KeepalivedFailed", "keepalived")
+            elif now >= self._next_start:
+                self._next_start = now + self._timings.restart
+                self._keepalived = self._start_keepalived(election, self.held, self._timings, self._wakeup)
+        except OSError as error:
+            self._lose_keepalived(f"this node cannot stand for election: {error.strerror}", wanted.links, now)
+
+    def _lose_keepalived(self, cause: str, addresses: Collection[str], now: float) -> None:
+        self._problems.report("KeepalivedFailed", "keepalived", cause)
+        if self._keepalived:
+            self._keepalived.kill()
+        self._keepalived = None
+        for address in self._damping.keys() & addresses:
+            self._damping[address].distrusts(True, now)
 
     def step_aside(self) -> None:
-        """Leave the addresses to a successor, with a full lease."""
-        leases = {address: lease for address, (_, _, lease) in self._renewals.items()}
-        keepalived, joined = self._keepalived, self._anycast
-        for address in leases.keys() - joined.keys():
-            with suppress(OSError):
-                addresses.hold(address, self.held[address], leases[address])
+        """Leave the addresses to a successor. Until `close`, keepalived speaks on for this node."""
+        if not self._tenures:  # What lingers from an earlier term, if anything, is still needed.
+            return
+        self._end_lingering()
+        leases = {address: each.lease for address, each in self._tenures.items() if address in self.held}
+        longer = {address: max(lease, self._timings.handover) for address, lease in leases.items()}
+        keepalived, let_go = self._keepalived, self._addresses.leave(self.held, longer)
 
         def finish() -> None:
             if keepalived:
                 keepalived.kill()
-            while joined:
-                address, each = joined.popitem()
-                each.close()
-                # With no successor and no peer to take it, it has to outlast this process.
-                with suppress(OSError):
-                    if leases.get(address) == FOR_EVER and address not in anycast.joined():
-                        addresses.hold(address, each.link.index, FOR_EVER)
+            let_go()
 
-        if keepalived or joined:
-            linger = self._timings.linger if self.held else 0
-            self._lingering, self._linger_until = finish, time.monotonic() + linger
-            asyncio.get_running_loop().call_later(linger, finish)
-        self._keepalived, self._started_at = None, float("-inf")
-        self._renewals, self._anycast, self._has_acted = {}, {}, False
+        if self.held:
+            self._lingering = asyncio.get_running_loop().call_later(self._timings.handover, finish), finish
+        else:
+            finish()
+        self._keepalived, self._next_start, self._tenures, self.held = None, float("-inf"), {}, {}
 
     async def close(self) -> None:
         if self._lingering:
-            await asyncio.sleep(max(0.0, self._linger_until - time.monotonic()))
-            self._lingering()
+            await asyncio.sleep(self._timings.linger)
+            self._end_lingering()
 
-    def _join(self, address: str, link: Link) -> None:
-        earlier = self._anycast.get(address)
-        if not earlier or earlier.link.mac != link.mac:
-            addresses.release(address, link.index)  # A predecessor may have left it as a plain address.
-            self._anycast[address] = Anycast(address, link)
-            if earlier:
-                earlier.close()
-
-    def _release(self, address: str) -> None:
-        if joined := self._anycast.pop(address, None):
-            joined.close()
-        addresses.release(address, self.held.pop(address))
-
-    def _has_won(self, address: str, now: float) -> bool:
-        won = self._keepalived.has_won(address) if self._keepalived else False
-        return address in self.held and now < self._started_at + self._timings.regain if won is None else won
-
-    def _supervise(self, election: Election | None, now: float) -> None:
-        problems = self._context.problems
-        if self._keepalived and self._keepalived.ended:
-            problems.report("KeepalivedFailed", "keepalived", f"it ended: {self._keepalived.last_words}")
-            self._keepalived = None
-        if election is None or not election.routers:
-            if self._keepalived:
-                self._keepalived.resign()
-            self._keepalived = None
-            problems.clear("KeepalivedFailed", "keepalived")
-            return
-        try:
-            if not SAFE_WORD.fullmatch(election.link):
-                raise OSError(0, f"it cannot be given the link name {election.link!r}")
-            if self._keepalived:
-                self._keepalived.update(election)
-                if now >= self._started_at + self._timings.restart:
-                    problems.clear("KeepalivedFailed", "keepalived")
-            elif now >= self._started_at + self._timings.restart:
-                self._started_at = now
-                self._keepalived = Keepalived(
-                    self._context.config.state_dir, election, self.held, self._wakeup
-                )
-        except OSError as error:
-            problems.report(
-                "KeepalivedFailed", "keepalived", f"this node can hold no gateway address: {error.strerror}"
-            )
-
-    def _renew(self, address: str, link: Link, lease: int, now: float) -> None:
-        due, count, earlier_lease = self._renewals.get(address, (now, 0, 0))
-        if now < due and lease == earlier_lease:
-            return
-        if address not in self.held:
-            log.info("holding the gateway address %s", address)
-        if ":" in address:
-            self._join(address, link)
-        else:
-            addresses.hold(address, link.index, lease)
-        self.held[address] = link.index
-        self._lans.on(link).announce(address)
-        pause = (
-            self._timings.announcements[count]
-            if count < len(self._timings.announcements)
-            else self._timings.renew
-        )
-        self._renewals[address] = (now + pause, count + 1, lease)
+    def _end_lingering(self) -> None:
+        if self._lingering:
+            (timer, finish), self._lingering = self._lingering, None
+            timer.cancel()
+            finish()

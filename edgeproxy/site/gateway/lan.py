@@ -50,11 +50,13 @@ class Lan:
             else:
                 self._send_nd("ff02::1", _ADVERTISEMENT, _OVERRIDE, address, _TARGET_MAC)
 
-    def answers(self) -> Iterator[tuple[str, bytes]]:
+    def answers(self, firm: bool) -> Iterator[tuple[str, bytes]]:
         """The addresses that other hosts have answered for since the last call, with their MACs."""
         for family, sock in ((4, self._arp), (6, self._nd)):
             for packet, _ in filters.drain(sock) if sock else ():
-                if (answer := read_answer(6 if family == 6 else 4, packet)) and answer[1] != self._mac():
+                if (answer := read_answer(6 if family == 6 else 4, packet, firm)) and answer[
+                    1
+                ] != self._mac():
                     yield answer
 
     def close(self) -> None:
@@ -93,10 +95,10 @@ class Lans:
             self._open.pop(index).close()
 
     async def who_has(
-        self, questions: Collection[tuple[str, Link]], times: int, wait: float
+        self, questions: Collection[tuple[str, Link]], times: int, wait: float, firm: bool = False
     ) -> dict[str, set[bytes]]:
         """The MACs that answer for each address on its link. One that cannot be asked about is left out."""
-        self._answers()  # Those that wait are old.
+        self._answers(firm)  # Those that wait are old.
         asked = {(address, link.index) for address, link in questions}
         found: dict[str, set[bytes]] = {}
         for _ in range(times):
@@ -104,13 +106,13 @@ class Lans:
                 if self.on(link).ask(address):
                     found.setdefault(address, set())
             await asyncio.sleep(wait)
-            for index, address, mac in self._answers():
+            for index, address, mac in self._answers(firm):
                 if (address, index) in asked:
                     found.get(address, set()).add(mac)
         return found
 
-    def _answers(self) -> list[tuple[int, str, bytes]]:
-        return [(index, *answer) for index, lan in self._open.items() for answer in lan.answers()]
+    def _answers(self, firm: bool) -> list[tuple[int, str, bytes]]:
+        return [(index, *answer) for index, lan in self._open.items() for answer in lan.answers(firm)]
 
 
 def discovery_socket(link: str, words: dict[int, int]) -> socket.socket:
@@ -138,11 +140,14 @@ def answer_for(address: str, mac: bytes) -> bytes:
     return _ND_LAYOUT.pack(_ADVERTISEMENT, _SOLICITED | _OVERRIDE, packed(address), _TARGET_MAC, 1, mac)
 
 
-def read_answer(family: Family, packet: bytes) -> tuple[str, bytes] | None:
+def read_answer(family: Family, packet: bytes, firm: bool = False) -> tuple[str, bytes] | None:
+    """`firm` passes over what a kernel answers for an anycast address, as it does for an agent that hangs."""
     if family == 4 and len(packet) >= _ARP_LAYOUT.size:
         *kind, mac, address, _, _ = _ARP_LAYOUT.unpack_from(packet)
         return (unpacked(address), mac) if kind[1:] == [0x0800, 6, 4, _REPLY] else None
     if family == 6 and len(packet) >= _ND_LAYOUT.size:
-        message, _, address, option, _, mac = _ND_LAYOUT.unpack_from(packet)
+        message, flags, address, option, _, mac = _ND_LAYOUT.unpack_from(packet)
+        if firm and not flags & _OVERRIDE:
+            return None
         return (unpacked(address), mac) if (message, option) == (_ADVERTISEMENT, _TARGET_MAC) else None
     return None

@@ -53,6 +53,7 @@ class LinkReports:
     ) -> None:
         """`arrived_by` is told the index of the link by which each IPv4 report has come."""
         self.by_member: dict[str, Report] = {}  # The last of each, which stands while it is silent.
+        self.heard: set[str] = set()  # Those whose reports have come since the last `exchange`.
         self._own_report, self._changed, self._arrived_by = own_report, changed, arrived_by
         self._socket: socket.socket | None = None
         self._source = ""
@@ -61,6 +62,7 @@ class LinkReports:
     def exchange(self, own: Member, peers: Mapping[str, Member]) -> None:
         """Send ours to all, and ask for those that are missing. What is lost goes with the next call."""
         self.by_member = {name: report for name, report in self.by_member.items() if name in peers}
+        self.heard = set()
         self._names = {peer.address: name for name, peer in peers.items()}
         if own.address != self._source:
             self.close()
@@ -107,6 +109,7 @@ class LinkReports:
         start = (packet[0] & 0x0F) * 4 if sock.family == socket.AF_INET else 0
         if (name := self._names.get(sender)) and (read := unpack(packet[start:])):
             report, wants_answer = read
+            self.heard.add(name)
             for _, _, packet_info in extras:
                 self._arrived_by(struct.unpack_from("I", packet_info)[0])
             if wants_answer:

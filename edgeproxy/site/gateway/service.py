@@ -1,8 +1,9 @@
 """Follows the gateway Services, and decides which addresses this node serves and may hold."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from edgeproxy.cluster.records import Key, Node, Record
+from edgeproxy.cluster.records import Key, Node, Record, family_of
 from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
@@ -10,10 +11,11 @@ from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.runtime.tasks import Wakeup, run_together
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.findings import Findings, Origin, Publisher, values_of
+from edgeproxy.site.gateway.addresses import Addresses
 from edgeproxy.site.gateway.claims import is_gateway
 from edgeproxy.site.gateway.election import Election, Router, last_resort, priority
 from edgeproxy.site.gateway.eligibility import Candidacy, Standing, obstacle
-from edgeproxy.site.gateway.holder import Holder
+from edgeproxy.site.gateway.holder import Holder, Wanted
 from edgeproxy.site.gateway.plan import Plan, make_plan
 from edgeproxy.site.gateway.survey import Sighting, Survey
 from edgeproxy.site.gateway.timings import Timings
@@ -39,18 +41,22 @@ class Gateways:
         self._ineligible: dict[str, str] = {}  # Why, by address.
         self._warned: set[ObjectRef] = set()
         self._survey = Survey(context.problems, timings, self._wakeup)
-        self._holder = Holder(context, timings, self._wakeup, self._survey.lans)
+        self._addresses = Addresses(timings, lambda: self._plan.macs)
+        self._holder = Holder(context.problems, timings, self._wakeup, self._addresses)
         if context.config.proxy.enabled and not context.config.policy.node_local_only:
             context.store.observers.append(self._object_changed)
             context.view.observers.append(self._service_changed)
             context.findings.observers.append(self._findings_changed)
             context.view.on_settled.append(lambda: self._wakeup() if self._plan_is_stale else None)
+            progress.observers.append(self._wakeup)
             host.observers.append(self._mark_stale)
 
     def adopt(self, accepted: frozenset[str]) -> None:
         """Publish at once what an earlier agent had accepted, so that the first rules go on serving it."""
-        self.accepted = accepted
         self._make_plan()
+        self.accepted = accepted
+        with suppress(OSError):  # A full disk may have kept it from saying what it holds.
+            self.accepted |= self._addresses.present(self._plan.services).keys()
         self._accept()
 
     async def run(self) -> None:
@@ -102,13 +108,13 @@ class Gateways:
             # A view that is catching up may lack the Service that takes over an address from another.
             if self._plan_is_stale and self._context.view.settled:
                 self._make_plan()
-            failure = None
+            self._accept()
             try:
-                self._accept()
-                seconds = self._hold()
+                seconds = await self._holder.update(self._wanted())
             except OSError as error:
-                seconds, failure = self._timings.look, f"cannot put them on this node: {error.strerror}"
-            self._context.problems.set("AddressFailed", "gateway addresses", failure)
+                seconds, failure = self._timings.renew, f"cannot put them on this node: {error.strerror}"
+                self._context.problems.report("AddressFailed", "gateway addresses", failure)
+            self._survey.follow(self._plan, self._silent_members(), self._holder.held)
             await self._wakeup.wait(seconds)
 
     def _make_plan(self) -> None:
@@ -151,12 +157,9 @@ class Gateways:
             name for name, each in states.items() if each.liveness == "dead" or each.only_by_pods
         )
 
-    def _hold(self) -> float | None:
-        """Return the seconds until it must be called again."""
+    def _wanted(self) -> Wanted:
         plan, survey, silent = self._plan, self._survey, self._silent_members()
-        own, peers, present = plan.roster.own, plan.roster.peers, self._holder.present(plan.ids)
-        if not (self._progress.programmed.is_set() or present):
-            return self._timings.retry  # An address draws traffic, so it waits for the rules.
+        own, peers, present = plan.roster.own, plan.roster.peers, self._addresses.present(plan.services)
         members = self._context.findings.latest.members
         relayed = frozenset(name for name, fact in members.items() if fact.value.relay) - silent
         isolated = plan.own_link is not None and plan.own_link.index in survey.hearing.silent
@@ -164,9 +167,12 @@ class Gateways:
         self._ineligible = {each: obstacle(self._candidacy(each), standing) for each in plan.services}
         links, routers = {}, []
         for address, link in sorted(plan.links.items()):
-            # What an earlier agent accepted may be days old, so nothing is newly taken without a look.
-            checked = address in self.accepted and (address in survey.sightings or address in present)
-            if own and checked and not self._ineligible[address]:
+            # An address draws traffic, so a new one waits for the rules. It also waits for a look at the LAN,
+            # since what an earlier agent accepted may be days old.
+            is_safe = address in present or (
+                self._progress.programmed.is_set() and address in survey.sightings
+            )
+            if own and is_safe and address in self.accepted and not self._ineligible[address]:
                 rank = priority(own, plan.services[address], address)
                 hears = link == plan.own_link or survey.hearing.hears(
                     link.index, link.index in present.values()
@@ -177,9 +183,19 @@ class Gateways:
         if own and plan.own_link and peers and not plan.cut_off:
             others = tuple(sorted({peer.address for peer in peers.values()}))
             election = Election(plan.own_link.name, own.address, others, tuple(routers))
-        seconds = self._holder.update(election, links, contested=bool(peers.keys() - silent or plan.cut_off))
-        survey.follow(plan, silent, self._holder.held)
-        return seconds
+        faulty = {address: self._has_fault(address) for address in plan.services}
+        return Wanted(election, links, faulty, contested=bool(peers.keys() - silent or plan.cut_off))
+
+    def _has_fault(self, address: str) -> bool:
+        """Whether this node's link or its rules would fail the address's clients."""
+        plan, progress = self._plan, self._progress
+        skipped = any(each.service.key in progress.skipped for each in plan.services[address])
+        return bool(
+            plan.placements[address].obstacle
+            or plan.cut_off
+            or skipped
+            or family_of(address) in progress.failing
+        )
 
     def _candidacy(self, address: str) -> Candidacy:
         plan, survey = self._plan, self._survey

@@ -36,10 +36,11 @@ class Survey:
     def __init__(self, problems: Problems, timings: Timings, changed: Callable[[], None]) -> None:
         self.sightings: dict[str, Sighting] = {}
         self.unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
-        self.hearing, self.lans = Hearing(), Lans()
+        self.hearing, self._lans = Hearing(), Lans()
         self.reports = LinkReports(self._own_report, changed, self._report_arrived_by)
         self._problems, self._timings, self._changed = problems, timings, changed
         self._plan, self._silent, self._held = Plan(), frozenset[str](), dict[str, int]()
+        self._rivals: dict[str, str] = {}  # By address, a live member that holds it although this node does.
         self._macs: dict[str, set[bytes]] = {}  # Those that last answered for each member's Node address.
         self._look_now, self._listen_now = Wakeup(), Wakeup()
 
@@ -65,14 +66,15 @@ class Survey:
                 {"gateway-lan": self._keep_looking(), "gateway-hearing": self._keep_listening()}
             )
         finally:
-            self.lans.keep_only(())
+            self._lans.keep_only(())
             self.reports.close()
 
     async def _keep_looking(self) -> None:
         timings, news = self._timings, True
         while True:
             plan, failure = self._plan, None
-            self.lans.keep_only(filter(None, [*plan.links.values(), plan.own_link]) if plan.links else ())
+            self._lans.keep_only(filter(None, [*plan.links.values(), plan.own_link]) if plan.links else ())
+            self._rivals = {key: name for key, name in self._rivals.items() if name not in self.reports.heard}
             if plan.placements and plan.roster.own and plan.roster.peers:
                 self.reports.exchange(plan.roster.own, plan.roster.peers)
             else:
@@ -95,12 +97,12 @@ class Survey:
         """An address that could not be asked about keeps its last sighting."""
         links, peers, wait = plan.links, plan.roster.peers, self._timings.answer
         routine = links.keys() <= self.sightings.keys() and not (plan.cut_off or self.unheard)
-        found = await self.lans.who_has(links.items(), 1 if routine else _PROBES, wait)
+        found = await self._lans.who_has(links.items(), 1 if routine else _PROBES, wait)
         self._macs = {name: macs for name, macs in self._macs.items() if name in peers}
         if set().union(*found.values()) - self._names().keys():
             # Unless `arp_ignore` is set, a member answers for its Node's address on all of its links.
             questions = {(peer.address, link) for peer in peers.values() for link in links.values()}
-            theirs = await self.lans.who_has(questions, 2, wait)
+            theirs = await self._lans.who_has(questions, 2, wait)
             self._macs |= {name: macs for name, peer in peers.items() if (macs := theirs.get(peer.address))}
         names = self._names()
         for address, macs in found.items():
@@ -109,12 +111,36 @@ class Survey:
                 min((mac.hex(":") for mac in macs if mac not in names), default=""),
                 links[address].index,
             )
+        await self._find_rivals(links, names)
         self.unheard = {
             address: self.unheard.get(address, 0) + 1
             for address, seen in self.sightings.items()
-            if seen.member in self._silent
+            if seen.member in self._silent or address in self._rivals
         }
         self._changed()
+
+    async def _find_rivals(self, links: Mapping[str, Link], names: Mapping[bytes, str]) -> None:
+        """A member that is alive, and goes on holding beside this node, is behind a firewall that drops VRRP.
+
+        It stays a rival until it stops answering, or until a report from it shows that VRRP passes.
+        """
+        suspects = [
+            (address, link)
+            for address, link in links.items()
+            if (address in self._held or address in self._rivals)
+            and self.sightings.get(address, Sighting()).member
+        ]
+        found = (
+            await self._lans.who_has(suspects, _PROBES, self._timings.quick_answer, firm=True)
+            if suspects
+            else {}
+        )
+        self._rivals = {
+            address: names[mac]
+            for address, macs in found.items()
+            for mac in macs
+            if names.get(mac) and names[mac] not in self._silent | self.reports.heard
+        }
 
     def _names(self) -> dict[bytes, str]:
         """The members by their MACs. A node with two links on one LAN hears its own answers: those are ""."""
@@ -137,7 +163,7 @@ class Survey:
             with suppress(OSError):  # A link has just gone.
                 await self._listen({link.index: link for link in (own, *questions)}, members)
                 for link, address in questions.items():  # The members hear these even if nobody answers.
-                    self.lans.on(link).ask(address)
+                    self._lans.on(link).ask(address)
             if self.hearing.silent != earlier:
                 self._changed()
             await asyncio.sleep(self._timings.hearing)
@@ -149,7 +175,7 @@ class Survey:
         for link in quiet:
             for hosts in (list(members), neighbours.get(link.index, [])):
                 for address in random.sample(hosts, min(_WITNESSES, len(hosts))):
-                    self.lans.on(link).ask(address)
+                    self._lans.on(link).ask(address)
 
     def _own_report(self) -> Report:
         plan, routers = self._plan, {}
@@ -168,4 +194,4 @@ class Survey:
         own, link = self._plan.roster.own, self._plan.own_link
         if own and link and link.mac and link.index != index and not self._plan.cut_off:
             with suppress(OSError):
-                self.lans.on(link).announce(own.address)
+                self._lans.on(link).announce(own.address)

@@ -11,11 +11,19 @@ class Timings(NamedTuple):
     answer: float = 0.25  # The wait for answers to one ARP probe or neighbour solicitation.
     hearing: float = 1  # Between counts of the packets that a link has received.
 
-    # The holder.
-    retry: float = 0.25
-    lease: int = 15  # The lifetime of an address, so that it leaves a node whose agent has died.
-    renew: float = 5
-    announcements: tuple[float, ...] = (0.3, 0.7, 2.0)  # The pauses between a new holder's first ones.
+    # The holder. Another member answers within `watchdog` + 0.5 (VRRP's skew) + `contest` of a hang.
+    heartbeat: float = 0.5  # From the agent to keepalived's watchdog.
+    watchdog: float = 2.5  # An agent or a keepalived that has stood still for this long has hung.
+    contest: float = 1.5  # How long a winner leaves an address to another that answers: three more adverts.
+    quick_answer: float = 0.05  # Like `answer`, for the four questions that a winner asks first.
+    announcements: tuple[float, ...] = (0.3, 0.7)  # The pauses between a new holder's first ones.
+    renew: float = 2
+    lease: int = 6  # The lifetime of an address, which outlasts a renewal that is late by `watchdog`.
     restart: float = 2  # Between starts of keepalived, at least.
-    regain: float = 3  # For a keepalived that has just started to win what this node already holds.
-    linger: float = 2  # For a successor's keepalived to speak. Until then the old one speaks for this node.
+    handover: int = 15  # The lease that is left to a successor, which may be short of processor time.
+    linger: float = 2  # For the keepalived of a successor that is ready to speak.
+
+    # A member whose fault comes back within `forget` is trusted again only after a wait.
+    forget: float = 60
+    distrust: float = 30
+    max_distrust: float = 960

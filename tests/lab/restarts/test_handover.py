@@ -6,13 +6,13 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.lookups import lookup
-from edgeproxy.lab.starving import starved
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import faults, release
 from tests.lab.restarts.steady import Steady
 from tests.lab.services.scenarios import ETP
 from tests.lab.services.world import PATIENT
+from tests.lab.starving import starved
 
 
 def traffic_to(world, service):

@@ -1,5 +1,7 @@
 """Gateway Services for a Group, and who holds their addresses."""
 
+from pathlib import Path
+
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
 from edgeproxy.lab.waiting import wait_for
@@ -15,6 +17,12 @@ def gateway(group, addresses, *pods, port=80, created="2026-01-01T00:00:00Z", **
     group.source.apply(service.manifest)
     vars(group).setdefault("made", []).append(service.manifest)
     return service
+
+
+def keepaliveds(agent):
+    tasks = Path(f"/proc/{agent.pid}/task").iterdir()
+    children = [pid for task in tasks for pid in (task / "children").read_text().split()]
+    return [int(pid) for pid in children if Path(f"/proc/{pid}/comm").read_text() == "keepalived\n"]
 
 
 def link_with(node, address):

@@ -20,7 +20,7 @@ BACKENDS = ("nftables", "iptables", "iptables-legacy")
 # As in the pod: three capabilities, and nothing to write to in /proc/sys or /run but the state folder.
 _CONFINED = """
     mkdir -p "$0"; mount --bind "$0" "$0"; mount -o remount,bind,ro /run
-    mount -o bind,ro /proc/sys /proc/sys
+    mount -o bind,ro /proc/sys /proc/sys; mount -t tmpfs shm /dev/shm
     exec setpriv --bounding-set=-all,+net_admin,+net_raw,+net_bind_service "$@"
 """
 

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +12,7 @@ from edgeproxy.lab import objects
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.traffic import Flow, ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
-from tests.lab.site.gateways import gateway, holders, one_holder
+from tests.lab.site.gateways import gateway, holders, keepaliveds, one_holder
 from tests.lab.site.group import Group, cut, peer_of, problems_of, reaches, site_of, unplugged
 
 pytestmark = pytest.mark.xdist_group("site-gateway")
@@ -44,12 +43,6 @@ def park(lan):
     lan.source.delete(*lan.made)
     for node in lan.nodes:
         lan.label(node)
-
-
-def keepaliveds(agent):
-    tasks = Path(f"/proc/{agent.pid}/task").iterdir()
-    children = [pid for task in tasks for pid in (task / "children").read_text().split()]
-    return [int(pid) for pid in children if Path(f"/proc/{pid}/comm").read_text() == "keepalived\n"]
 
 
 def refusal(node, service):
