@@ -1,6 +1,7 @@
 """Keeps the objects of each EdgeApplication as it asks, and its status. The garbage collector removes them
 with the application."""
 
+import asyncio
 from collections.abc import Hashable, Iterator
 
 from edgeproxy.cluster.records import Key
@@ -69,7 +70,8 @@ class Applications(Controller):
         if application is None or is_deleted(application):
             self._taken.pop(key, None)
             return
-        rendering = render(application)
+        # A large one takes a second or two, and neither other applications nor the Lease may wait for that.
+        rendering = await asyncio.to_thread(render, application)
         rollout = self._rollout(application, rendering)
         faults: list[Fault] = []
         taken = self._taken.setdefault(key, set())

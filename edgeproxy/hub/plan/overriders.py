@@ -99,4 +99,5 @@ def _override_env(env: list[Object], rule: EnvOverrider) -> list[Object]:
 def _override_words(words: list[str], rule: WordsOverrider) -> list[str]:
     if rule.operator == "add":
         return [*words, *rule.value]
-    return [word for word in words if word not in rule.value]
+    unwanted = set(rule.value)
+    return [word for word in words if word not in unwanted]

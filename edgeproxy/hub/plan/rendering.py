@@ -8,7 +8,7 @@ import msgspec
 
 from edgeproxy.cluster import names
 from edgeproxy.hub.names import APPLICATION
-from edgeproxy.hub.plan import changes, overriders
+from edgeproxy.hub.plan import changes, cost, overriders
 from edgeproxy.hub.plan.objects import (
     ALLOWED_KINDS,
     EDGE_APPLICATION,
@@ -29,8 +29,6 @@ from edgeproxy.hub.plan.targets import Target, place, read_targets
 
 ObjectId: TypeAlias = tuple[Kind, str]  # Within the application's namespace.
 
-MAX_OBJECTS = 2500  # The status lists them all, and with the spec must fit etcd's 1.5 MiB.
-MAX_MEBIBYTES = 16  # Of the copies of its workloads, as JSON.
 _MAX_STATEFUL_SET_NAME = 52  # With a revision's hash it becomes a label's value, or no pod is ever made.
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _SCOPES = {names.SCOPE, names.KUBEEDGE_TOPOLOGY, names.OPENYURT_TOPOLOGY, names.SUPEREDGE_TOPOLOGY}
@@ -71,11 +69,10 @@ def render(application: Object) -> Rendering:
             (workloads if template.kind in PER_TARGET_KINDS else shared).append(template)
         except FieldError as error:
             faults.append(error.fault)
-    count = len(shared) + len(workloads) * len(targets)
-    size = len(targets) * sum(len(msgspec.json.encode(each.body)) for each in workloads)
-    if count > MAX_OBJECTS or size > MAX_MEBIBYTES << 20:
-        cause = f"it asks for more than {MAX_OBJECTS} objects or {MAX_MEBIBYTES} MiB: split the application"
-        return Rendering([], targets, [*faults, FieldError("spec", cause).fault])
+    try:
+        cost.check(len(shared), [each.body for each in workloads], targets)
+    except FieldError as error:
+        return Rendering([], targets, [error.fault, *faults])
     objects: dict[ObjectId, Desired] = {}
     for desired in (*shared, *_copies(workloads, targets, faults)):
         if cause := _name_fault(desired, objects):

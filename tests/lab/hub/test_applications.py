@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.lab.hub.cloud import until, until_equal
+from tests.quick.hub import oversized
 from tests.quick.hub.samples import (
     API,
     GROUP,
@@ -295,3 +296,12 @@ def test_a_manifest_too_deep_to_decode_spoils_only_itself(cloud, team):
         assert team.names() == {"services/web"}
     finally:
         cloud.request("DELETE", f"{path}/shop")
+
+
+def test_an_application_that_would_render_too_much_makes_nothing_and_holds_up_no_other(cloud, team):
+    huge = oversized.huge_overrider()
+    huge["metadata"]["namespace"] = team.namespace
+    cloud.put(huge)
+    assert "problems" not in team.deploy(workload("small"))
+    assert "more than 16 MiB" in until(lambda: cloud.status(huge), "its status")["message"]
+    assert team.names() == {"deployments/small-a", "deployments/small-b"}

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from edgeproxy.hub.plan.overriders import override_image
 from edgeproxy.hub.plan.rendering import render
 from edgeproxy.hub.plan.spec import ImageOverrider
+from tests.quick.hub import oversized
 from tests.quick.hub.samples import GROUP, application, config_map, merged, service, stored, workload
 
 SUM = "sha256:" + "ab" * 32
@@ -193,7 +194,7 @@ def test_a_bad_manifest_is_named_and_spoils_only_itself(manifest, field):
 @pytest.mark.parametrize(("count", "size"), [(2501, 1), (20, 1 << 20)])
 def test_an_application_is_bounded(count, size):
     result = rendered(workload(args=["x" * size]), groups=[f"g{number}" for number in range(count)])
-    assert (result.objects, [each.field for each in result.faults]) == ([], ["spec"])
+    assert (result.objects, [each.field[:4] for each in result.faults]) == ([], ["spec"])
 
 
 def paths(value, path=()):
@@ -236,3 +237,19 @@ def test_any_value_in_any_field_gives_objects_or_a_fault(path, value):
     labels = [{"labelSelector": {"matchLabels": {"a": "b"}}, "overriders": overriders}]
     result = rendered(manifest, groups={"a": overriders}, labels=labels)
     assert bool(result.faults) != (len(result.objects) == 2)
+
+
+@pytest.mark.parametrize("case", oversized.CASES)
+def test_a_small_application_that_would_render_too_much_is_refused_at_its_target(case):
+    rendering = render(stored(oversized.CASES[case]()))
+    (fault,) = rendering.faults
+    assert not rendering.objects
+    assert fault.field.startswith("spec.workloadScope.target") and "split the application" in fault.cause
+
+
+def test_five_workloads_with_a_dozen_overriders_in_each_of_500_groups_are_not_too_much():
+    env = [{"name": f"SETTING_{number}", "value": "on"} for number in range(20)]
+    rules = [{"containerName": "web0", "operator": "add", "value": [each]} for each in env[:12]]
+    groups = {f"site-{number}": {"envOverriders": rules} for number in range(500)}
+    rendering = rendered(*(workload(f"web{number}", env=env) for number in range(5)), groups=groups)
+    assert len(rendering.objects) == 2500 and not rendering.faults
