@@ -10,7 +10,8 @@ from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources import limits
 from edgeproxy.sources.api.access import access_for
-from edgeproxy.sources.api.client import Client, read_some
+from edgeproxy.sources.api.budget import Budget
+from edgeproxy.sources.api.client import Client
 from edgeproxy.sources.api.errors import SourceError
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
@@ -42,7 +43,7 @@ class ApiSource:
         self.ca_file = self._access.ca_file
         self.platform = config.platform
         status = SyncStatus(context, freshness, self.description)
-        self._link = Link(Client(self._access), status, History(), timings)
+        self._link = Link(Client(self._access, timings), status, History(), Budget(), timings)
 
     async def run(self) -> None:
         try:
@@ -78,7 +79,7 @@ class ApiSource:
                 asyncio.timeout(_CREATE_SECONDS),
                 self._link.client.request(path, {}, post=msgspec.json.encode(body)) as reply,
             ):
-                await read_some(reply, limits.ERROR_BYTES)
+                await self._link.client.read_some(reply, limits.ERROR_BYTES)
         except (SourceError, TimeoutError):
             return False
         return True

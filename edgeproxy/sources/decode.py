@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from edgeproxy.cluster.records import EndpointSlice, Key, Kind, Namespace, Node, Record, Service
-from edgeproxy.sources import convert, wire
+from edgeproxy.sources import convert, limits, wire
 
 UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)  # All that msgspec raises for bad JSON.
 
+_LEAST_BYTES = 900  # An Item, its key, and the report of its fault.
 _identified = msgspec.json.Decoder(wire.Identified)
 
 
@@ -22,6 +23,12 @@ class Item(Struct, frozen=True, gc=False):
     version: str
     records: tuple[Record, ...] | None  # None: it is unusable, and its last good version stays.
     fault: str = ""
+
+    @property
+    def memory(self) -> int:
+        """An estimate, in bytes. Even an object that gives no record takes some."""
+        text = sum(map(len, (*self.key, self.uid, self.version, self.fault)))
+        return max(limits.memory_for(self.records), _LEAST_BYTES + text)
 
 
 class Resource:

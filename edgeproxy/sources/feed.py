@@ -1,5 +1,6 @@
 """The agent's one way to cluster state."""
 
+import asyncio
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,7 +49,7 @@ def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
 
 class Feed:
     def __init__(self, context: State, timings: Timings = DEFAULTS) -> None:
-        self._freshness = Freshness()
+        self._store, self._freshness = context.store, Freshness()
         self._source = _source(context, self._freshness, timings)
         self._cache = CacheKeeper(context, self._freshness, self._source.ca_file, timings)
         self._cni_results = CniResults(context.config.cni_results, context.findings, timings.file_poll)
@@ -59,7 +60,25 @@ class Feed:
         return self._cache.load()
 
     async def run(self) -> None:
-        await run_together({"source": self._source.run(), "CNI results": self._cni_results.run()})
+        await run_together({"source": self._follow(), "CNI results": self._cni_results.run()})
+
+    async def _follow(self) -> None:
+        """If the disk is slow, the source and the cache race. Whichever has the state first gives it."""
+        if self._cache.is_late:
+            source = asyncio.create_task(self._source.run(), name="source, ahead of the cache")
+            cache = asyncio.create_task(self._cache.wait_for_late_read(), name="late cache")
+            try:
+                await asyncio.wait([source, cache], return_when=asyncio.FIRST_COMPLETED)
+                if self._store.synced or source.done():
+                    if cache.done():
+                        self._cache.load_late()  # It only takes back its report.
+                    return await source
+            finally:
+                for task in (source, cache):
+                    task.cancel()
+                await asyncio.wait([source, cache])
+            self._cache.load_late()
+        return await self._source.run()
 
     async def keep_cache(self) -> None:
         """Only the leader runs this. It writes what is pending when it is cancelled."""

@@ -7,6 +7,15 @@ from msgspec import Struct
 
 class Timings(Struct, frozen=True, kw_only=True):
     # An API server
+    connect: float = 5  # For TCP alone. Twice what the last connection took is added, for slow links.
+    reply: float = 60  # The longest silence outside a watch. kube-apiserver itself gives up then.
+    # The link is dead after this long, and two round trips, with no packet on any connection. The server's
+    # retransmissions back off for as long as a cut lasts, so waiting for them would take longer.
+    dead_link: float = 15
+    page: float = 20  # What a list's page should take, on a thin link.
+    page_check: float = 5  # How often a page in progress is judged.
+    long_list: float = 10  # A list that takes longer gets a watch beside it.
+    lag: float = 30  # A watch may lag this much, or by as long as the last list took if that is more.
     first_backoff: float = 0.5
     max_backoff: float = 8  # With 5 s to connect, the agent is back within 15 s of the link.
     watch: tuple[int, int] = (300, 600)  # How long the server keeps a watch open, as client-go has it.
@@ -38,6 +47,7 @@ class Timings(Struct, frozen=True, kw_only=True):
     cache_gather: float = 0.2  # From a change to its write. Changes come in bursts.
     cache_rest: float = 2  # The least time between two writes, for the sake of SD cards.
     cache_retry: float = 10
+    cache_slow: float = 5  # A read or write that takes longer is reported, and a start stops waiting for it.
     cache_flush: float = 5  # How long the last write may hold up the agent's stop.
 
     def backoff(self, failures: int) -> float:

@@ -1,6 +1,7 @@
 """A target for each parser of ours. It takes any bytes, and raises only if the parser broke its promise."""
 
 import asyncio
+import io
 import json
 from contextlib import suppress
 from ipaddress import ip_address
@@ -258,7 +259,7 @@ def api_stream(data):
 def manifest(data):
     for only_json in (False, True):
         with suppress(ManifestError):
-            for entry in read_entries(data, only_json):
+            for entry in read_entries(io.BytesIO(data), only_json):
                 check_records(entry.item.records)
 
 

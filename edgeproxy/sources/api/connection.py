@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
+import struct
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -13,17 +14,16 @@ import h11
 
 from edgeproxy.sources.api.errors import BadReplyError, LinkError
 
-CONNECT_SECONDS = 5
-
 _PIECE = 64 << 10  # Decoding this much takes about a millisecond.
 _GZIP = 16 + zlib.MAX_WBITS
 _CERTIFICATE_DATES = (9, 10)  # OpenSSL's CERT_NOT_YET_VALID and CERT_HAS_EXPIRED.
 
-# The server's retransmissions back off as long as a cut lasts, so only a cut shorter than _DEAD_SECONDS may
-# go unnoticed if the agent is to catch up within 15 s.
-_DEAD_SECONDS = 15
-_ALERT_IDLE_SECONDS = 10
-_RELAXED_IDLE_SECONDS = 150  # Only to keep a NAT's entry alive.
+# Keepalive probes make a quiet link speak, and the Client judges by the answers. The kernel's own verdict
+# comes much later: on a thin link an answer may queue for long behind another connection's data.
+_PROBE_SECONDS = 10
+_RELAXED_PROBE_SECONDS = 150  # Only to keep a NAT's entry alive.
+_UNANSWERED_SECONDS = 60
+_TCP_INFO = struct.Struct("52x II 8x I")  # tcpi_last_data_recv and tcpi_last_ack_recv in ms, tcpi_rtt in µs.
 
 
 class Connection:
@@ -32,33 +32,52 @@ class Connection:
         self.relaxed = False
         self.headers: dict[bytes, bytes] = {}  # Of the last reply, with names in lower case.
         self._reader, self._writer = reader, writer
+        self._socket = writer.get_extra_info("socket")
         self._http = h11.Connection(h11.CLIENT)
+        self._cause: Exception | None = None
         self._set(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._set(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         self.set_relaxed(False)
 
     @classmethod
-    async def open(cls, server: str, tls: ssl.SSLContext | None, server_name: str) -> "Connection":
+    async def open(cls, server: str, patience: float) -> "Connection":
+        """Only TCP. An https server needs `start_tls` next."""
         url = urlsplit(server)
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                streams = await asyncio.open_connection(
-                    url.hostname,
-                    url.port or (443 if tls else 80),
-                    ssl=tls,
-                    server_hostname=(server_name or url.hostname) if tls else None,
-                )
+            async with asyncio.timeout(patience):
+                port = url.port or (443 if url.scheme == "https" else 80)
+                return cls(server, *await asyncio.open_connection(url.hostname, port))
         except (OSError, ValueError) as error:
             raise _link_error(error) from None
-        return cls(server, *streams)
+
+    async def start_tls(self, tls: ssl.SSLContext, server_name: str, patience: float) -> None:
+        try:
+            async with asyncio.timeout(patience):
+                await self._writer.start_tls(
+                    tls, server_hostname=server_name or urlsplit(self.server).hostname
+                )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise _link_error(self._cause or error) from None
+
+    @property
+    def zipped(self) -> bool:
+        return self.headers.get(b"content-encoding") == b"gzip"
 
     def set_relaxed(self, relaxed: bool) -> None:
         """A relaxed connection leaves it to another to notice a dead link, and saves the probes' bytes."""
         self.relaxed = relaxed
-        idle = _RELAXED_IDLE_SECONDS if relaxed else _ALERT_IDLE_SECONDS
-        dead = idle + _DEAD_SECONDS - _ALERT_IDLE_SECONDS
+        idle = _RELAXED_PROBE_SECONDS if relaxed else _PROBE_SECONDS
         self._set(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
-        self._set(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, dead * 1000)
+        self._set(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, (idle + _UNANSWERED_SECONDS) * 1000)
+
+    def silence(self) -> float:
+        """The seconds since any packet came, less two round trips."""
+        try:
+            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except (OSError, AttributeError):  # It has closed, which the next read will tell.
+            return 0
+        data, ack, round_trip = map(int, _TCP_INFO.unpack(info))
+        return min(data, ack) / 1e3 - 2 * round_trip / 1e6
 
     async def request(
         self, method: str, target: str, headers: dict[str, str], body: bytes, patience: float
@@ -86,7 +105,7 @@ class Connection:
 
     async def body(self, patience: float) -> AsyncIterator[bytes]:
         """The reply's body, unzipped, in small pieces."""
-        inflater = zlib.decompressobj(_GZIP) if self.headers.get(b"content-encoding") == b"gzip" else None
+        inflater = zlib.decompressobj(_GZIP) if self.zipped else None
         while isinstance(event := await self._next(patience), h11.Data):
             if inflater is None:
                 yield event.data
@@ -109,7 +128,9 @@ class Connection:
         self.set_relaxed(False)
         return True
 
-    def close(self) -> None:
+    def close(self, cause: Exception | None = None) -> None:
+        """A request in progress fails, with that cause."""
+        self._cause = cause
         self._writer.transport.abort()  # A polite TLS shutdown would wait on a dead link.
 
     async def _next(self, patience: float) -> object:
@@ -118,12 +139,12 @@ class Connection:
                 async with asyncio.timeout(patience):
                     self._http.receive_data(await self._reader.read(_PIECE))
         except (OSError, h11.RemoteProtocolError) as error:
-            raise _link_error(error) from None
+            raise _link_error(self._cause or error) from None
         return event
 
     def _set(self, level: int, option: int, value: int) -> None:
         with suppress(OSError, AttributeError):  # It has closed, which the next read will tell.
-            self._writer.get_extra_info("socket").setsockopt(level, option, value)
+            self._socket.setsockopt(level, option, value)
 
 
 def _link_error(error: Exception) -> LinkError:
@@ -140,4 +161,5 @@ def _link_error(error: Exception) -> LinkError:
         cause = os.strerror(error.errno).lower()
     else:
         cause = str(error) if isinstance(error, ValueError) else "the connection ended before the reply did"
-    return LinkError(f"cannot reach the API server: {cause}", isinstance(error, ConnectionRefusedError))
+    refused, silent = isinstance(error, ConnectionRefusedError), isinstance(error, TimeoutError)
+    return LinkError(f"cannot reach the API server: {cause}", refused, silent)

@@ -15,9 +15,10 @@ class LinkError(SourceError):
 
     reason = "ApiUnreachable"
 
-    def __init__(self, message: str, refused: bool = False) -> None:
+    def __init__(self, message: str, refused: bool = False, silent: bool = False) -> None:
         super().__init__(message)
         self.refused = refused  # The host is there, and no server runs on it.
+        self.silent = silent  # Nothing came in time. Otherwise the other end, or the network, said no.
 
 
 class BadReplyError(SourceError):
@@ -26,13 +27,24 @@ class BadReplyError(SourceError):
     reason = "BadReply"
 
 
+class TooLargeError(BadReplyError):
+    """The cluster has more than the agent may hold. Each try costs a list, so tries are rare."""
+
+    retry_after = _MAX_RETRY_AFTER
+
+
+class BehindError(SourceError):
+    """A watch lags by more than a list would take."""
+
+
 class StatusError(SourceError):
-    def __init__(self, code: int, message: str, retry_after: str = "") -> None:
+    def __init__(self, code: int, message: str, retry_after: str = "", next_page: str = "") -> None:
         advice = {401: "; check the token", 403: "; the agent's role needs list and watch on it"}.get(
             code, ""
         )
         super().__init__(f"the API server answers {code}: {message[:300]}{advice}")
         self.code, self.message = code, message
+        self.next_page = next_page  # With a 410 for a page: a token for the rest, at a newer version.
         self.reason = "ApiDenied" if code in (401, 403) else "ApiFailing"
         if retry_after.isascii() and retry_after.isdecimal():
             self.retry_after = min(float(retry_after), _MAX_RETRY_AFTER)

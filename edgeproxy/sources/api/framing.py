@@ -49,20 +49,16 @@ class ListSplitter:
         self._head = b""  # The reply up to its first item.
         self._opening = b""  # How an item begins.
         self._buffer = bytearray()
-        self._received = 0
         self._next_try = 0  # After a failure the buffer must double, which keeps the work linear.
 
     def feed(self, piece: bytes) -> list[Raw]:
         self._buffer += piece
-        self._received += len(piece)
-        if self._received > limits.PAGE_BYTES:
-            raise BadReplyError(f"a list page is larger than {limits.size_text(limits.PAGE_BYTES)}")
-        if len(self._buffer) < min(self._next_try, limits.OBJECT_BYTES):
+        if len(self._buffer) < self._next_try and not limits.excess_of(self._buffer):
             return []
         items = self._split()
         self._next_try = 0 if items else 2 * len(self._buffer)
-        if len(self._buffer) > limits.OBJECT_BYTES:
-            raise BadReplyError(f"a listed object is larger than {limits.size_text(limits.OBJECT_BYTES)}")
+        if excess := limits.excess_of(self._buffer):
+            raise BadReplyError(f"a listed object is {excess}")
         return items
 
     def finish(self) -> tuple[list[Raw], ListMeta]:
@@ -103,6 +99,8 @@ class EventSplitter:
         for end in ends:
             self._extend(end)
             line, self._partial = self._partial, bytearray()
+            if excess := limits.excess_of(line):
+                raise BadReplyError(f"a watch event is {excess}")
             if line.strip():
                 try:
                     event = _event.decode(line)

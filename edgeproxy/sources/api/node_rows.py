@@ -38,11 +38,11 @@ class NodeRowReflector(Reflector):
         except (*UNREADABLE, IndexError):
             return await super().item_of(event)  # A server that makes no tables sends the Node.
         unchanged = Item(key, "", identity_of(event.object).resource_version or "", None)
-        held = self.sink.held(key)
+        held = next(iter(self.sink.records_of(key)), None)
         if event.type == "DELETED" or (isinstance(held, Node) and _is_shown_by(held, cells)):
             return unchanged
-        listing = Listing(query_by_key(NODES, key), self.sink.slim)
-        await listing.read(self.link.client)
+        listing = Listing(self.link.client, query_by_key(NODES, key), self.sink.slim)
+        await listing.read()
         return structs.replace(listing.items.get(key, unchanged), version=unchanged.version)
 
 

@@ -34,8 +34,8 @@ class _Selection:
         self._stored, self._changed = stored, changed
         self._labels = dict([query.known_label]) if query.known_label else None
 
-    def held(self, key: Key) -> Record | None:
-        return self.nodes.get(key)
+    def records_of(self, key: Key) -> tuple[Record, ...]:
+        return (self.nodes[key],) if key in self.nodes else ()
 
     def slim(self, item: Item) -> Item:
         return item

@@ -110,19 +110,22 @@ class FrameSplitter:
             yield self._event(frame)
 
     def _event(self, frame: bytes) -> Event:
+        left = iter(range(limits.OBJECT_VALUES, 0, -1))  # Each field takes one.
         try:
-            event = _decode(frame, _EVENT)
-            body = _decode(event["object"]["raw"].removeprefix(_MAGIC), _ENVELOPE)["raw"]
-            content = _decode(body, _STATUS if event["type"] == "ERROR" else self._message)
+            event = _decode(frame, _EVENT, left)
+            body = _decode(event["object"]["raw"].removeprefix(_MAGIC), _ENVELOPE, left)["raw"]
+            content = _decode(body, _STATUS if event["type"] == "ERROR" else self._message, left)
         except (LookupError, ValueError, OverflowError, OSError):
             raise BadReplyError("a watch event is not readable protobuf") from None
         return Event(event["type"], Raw(msgspec.json.encode(content)))
 
 
-def _decode(data: bytes, message: _Message) -> dict[str, Any]:
+def _decode(data: bytes, message: _Message, left: Iterator[int]) -> dict[str, Any]:
     decoded: dict[str, Any] = {}
     at = 0
     while at < len(data):
+        if not next(left, 0):
+            raise BadReplyError(f"a watch event is made of more than {limits.OBJECT_VALUES:,} values")
         tag, at = _varint(data, at)
         number, at = _varint(data, at)  # The value itself, or its length.
         start = at
@@ -132,7 +135,7 @@ def _decode(data: bytes, message: _Message) -> dict[str, Any]:
             raise ValueError("not protobuf")
         if (field := message.get(tag >> 3)) is None:
             continue
-        value = _value(field, number, data[start:at])
+        value = _value(field, number, data[start:at], left)
         if field.shape == "map":
             decoded.setdefault(field.name, {})[value.get("key", "")] = value.get("value", "")
         elif field.repeated:
@@ -142,7 +145,7 @@ def _decode(data: bytes, message: _Message) -> dict[str, Any]:
     return decoded
 
 
-def _value(field: _Field, number: int, data: bytes) -> Any:
+def _value(field: _Field, number: int, data: bytes, left: Iterator[int]) -> Any:
     match field.shape:
         case "text":
             return data.decode(errors="replace")
@@ -153,11 +156,11 @@ def _value(field: _Field, number: int, data: bytes) -> Any:
         case "bytes":
             return data
         case "map":
-            return _decode(data, _MAP_ENTRY)
+            return _decode(data, _MAP_ENTRY, left)
         case "time":
-            return datetime.fromtimestamp(_decode(data, _TIME).get("seconds", 0), UTC) if data else None
+            return datetime.fromtimestamp(_decode(data, _TIME, left).get("seconds", 0), UTC) if data else None
         case message:
-            return _decode(data, message)
+            return _decode(data, message, left)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

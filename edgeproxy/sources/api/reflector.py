@@ -15,6 +15,14 @@ watch would not do:
     any other failure          Back off, and ask for the server's version. List if that has gone back, and
                                otherwise resume the watch, or the list at its last whole page.
 
+On a thin link, two more things keep the copy from staying behind for ever:
+
+    a long list                By its end the server might have dropped the events since its start. So a
+                               watch runs beside it, whose events are laid over its pages.
+    a watch that lags          Events may come faster than the link carries them. A busy watch now and then
+                               notes the server's version. If it has not reached that in the time that a
+                               list takes, list.
+
 The edge platforms' reflectors override single steps.
 """
 
@@ -22,17 +30,19 @@ import asyncio
 import itertools
 import logging
 import random
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import ExitStack, asynccontextmanager
 from typing import Protocol
 
 import msgspec
 from msgspec import Struct, structs
 
 from edgeproxy.cluster.records import Key, Record
+from edgeproxy.sources.api.budget import Budget, Share
 from edgeproxy.sources.api.client import Client, Status
-from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
+from edgeproxy.sources.api.errors import BadReplyError, BehindError, LinkError, SourceError, StatusError
 from edgeproxy.sources.api.framing import Event, EventSplitter
-from edgeproxy.sources.api.history import History
+from edgeproxy.sources.api.history import History, Lag
 from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.protobuf import MESSAGES, PROTOBUF, FrameSplitter
 from edgeproxy.sources.api.query import JSON, Query
@@ -40,6 +50,8 @@ from edgeproxy.sources.api.sync_status import SyncStatus
 from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, SERVICES, SLICES, UNREADABLE, Item, identity_of
 from edgeproxy.sources.pacing import Pacer, now
 from edgeproxy.sources.timings import Timings
+
+_CHANGES = ("ADDED", "MODIFIED", "DELETED")
 
 log = logging.getLogger("edgeproxy")
 
@@ -50,7 +62,7 @@ class Sink(Protocol):
     def slim(self, item: Item) -> Item:
         """The item with the held record in place of an equal one, so that a relist takes no more memory."""
 
-    def held(self, key: Key) -> Record | None: ...
+    def records_of(self, key: Key) -> tuple[Record, ...]: ...
     async def replace(self, items: Collection[Item]) -> None: ...
     async def put(self, item: Item) -> None: ...
     def delete(self, item: Item) -> None: ...
@@ -62,6 +74,7 @@ class Link(Struct):
     client: Client
     status: SyncStatus
     history: History
+    budget: Budget
     timings: Timings
 
 
@@ -94,9 +107,11 @@ class Reflector:
         self._epoch = link.history.epoch
         self._listing: Listing | None = None
         self._failures = self._expiries = 0
+        self._share, self._lag = Share(link.budget), Lag(link.client, 0)
 
     async def run(self) -> None:
-        with self.link.status.tracking(self):
+        with self.link.status.tracking(self), ExitStack() as stack:
+            stack.callback(self._share.replace, 0)
             while True:
                 try:
                     await self._catch_up()
@@ -109,7 +124,10 @@ class Reflector:
         await self.link.history.check(self.link.client)
 
     async def relist(self) -> None:
+        began = now()
         listing = await self.list_objects()
+        self._share.replace(listing.size)
+        self._lag = Lag(self.link.client, now() - began)
         self.link.status.heard()
         await self.sink.replace(listing.items.values())
         self.link.status.note_faults(self, listing.query.resource, listing.items.values())
@@ -128,13 +146,20 @@ class Reflector:
 
     async def read_list(self, query: Query) -> Listing:
         listing = self._listing if self._listing and self._listing.query == query else None
-        listing, self._listing = listing or Listing(query, self.sink.slim), None
+        listing, self._listing = (
+            listing or Listing(self.link.client, query, self.sink.slim, self._share),
+            None,
+        )
         try:
-            await listing.read(self.link.client)
-        except SourceError as error:
-            if isinstance(error, LinkError) or error.retry_after:
+            async with asyncio.TaskGroup() as tasks:
+                beside = tasks.create_task(self._watch_beside(listing), name="watch beside a list")
+                await listing.read()
+                beside.cancel()
+        except ExceptionGroup as group:
+            error = group.exceptions[0]
+            if isinstance(error, LinkError) or (isinstance(error, StatusError) and error.retry_after):
                 self._listing = listing
-            raise
+            raise error from None
         self.check_list(listing)
         return listing
 
@@ -153,26 +178,13 @@ class Reflector:
         return self.query.accept(PROTOBUF if self.query.resource in MESSAGES else JSON), {}
 
     async def watch(self) -> None:
-        query, pacer, seconds = self.query, Pacer(), random.randint(*self.watch_seconds())
-        accept, parameters = self.watch_format()
-        parameters |= query.selectors() | {
-            "watch": "1",
-            "resourceVersion": self.version,
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(seconds),
-        }
-        async with self.link.client.request(query.resource.path, parameters, accept) as reply:
-            reply.set_relaxed(query.resource is not SERVICES)
-            binary = reply.headers.get(b"content-type", b"").startswith(PROTOBUF.encode())
-            splitter = FrameSplitter(query.resource) if binary else EventSplitter()
+        async with self._watch_from(self.version) as events:
             self.link.status.watching(self)
             sound_at = now() + self.timings.shortest_watch
             try:
-                async for piece in reply.body(seconds + self.timings.watch_grace):
-                    for event in splitter.feed(piece):
-                        await self._handle(event)
-                        sound_at = 0
-                        await pacer.step()
+                async for event in events:
+                    await self._handle(event)
+                    sound_at = 0
             finally:
                 if sound := now() > sound_at:
                     self._failures = self._expiries = 0
@@ -183,18 +195,62 @@ class Reflector:
         return self.query.resource.decode(event.object)
 
     async def apply(self, deleted: bool, item: Item) -> None:
+        self._share.change(self.sink.records_of(item.key), None if deleted else item)
         if deleted:
             self.sink.delete(item)
         else:
             await self.sink.put(item)
         self.link.status.note_fault(self, self.query.resource, item, gone=deleted)
 
+    @asynccontextmanager
+    async def _watch_from(self, version: str) -> AsyncIterator[AsyncIterator[Event]]:
+        query, pacer, seconds = self.query, Pacer(), random.randint(*self.watch_seconds())
+        accept, parameters = self.watch_format()
+        parameters |= query.selectors() | {
+            "watch": "1",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+
+        async def events() -> AsyncIterator[Event]:
+            binary = reply.headers.get(b"content-type", b"").startswith(PROTOBUF.encode())
+            splitter = FrameSplitter(query.resource) if binary else EventSplitter()
+            async for piece in reply.body(seconds + self.timings.watch_grace):
+                for event in splitter.feed(piece):
+                    raise_if_error(event)
+                    yield event
+                    await pacer.step()
+
+        async with self.link.client.request(query.resource.path, parameters, accept) as reply:
+            reply.set_relaxed(query.resource is not SERVICES)
+            yield events()
+
+    async def _watch_beside(self, listing: Listing) -> None:
+        """Its failures are not reported: the list, or the watch after it, meets them too."""
+        while listing.query == self.query:
+            await asyncio.sleep(self.timings.long_list)
+            if not (version := listing.version):
+                continue
+            try:
+                async with self._watch_from(version) as events:
+                    async for event in events:
+                        item = await self.item_of(event) if event.type in _CHANGES else None
+                        if listing.version != version:
+                            break  # The list has begun anew.
+                        if item:
+                            listing.note_change(item, event.type == "DELETED")
+                        version = listing.version = identity_of(event.object).resource_version or version
+            except SourceError as error:
+                if not isinstance(error, LinkError):
+                    return
+
     async def _handle(self, event: Event) -> None:
-        raise_if_error(event)
-        if event.type in ("ADDED", "MODIFIED", "DELETED"):
+        if event.type in _CHANGES:
             item = await self.item_of(event)
             await self.apply(event.type == "DELETED", item)
             self.version = item.version or self.version
+            await self._lag.note(self.version, len(event.object))
         elif event.type == "BOOKMARK":
             self.version = identity_of(event.object).resource_version or self.version
         self.link.history.saw(self.version)
@@ -210,7 +266,7 @@ class Reflector:
 
     def _failed(self, error: SourceError) -> float:
         """Return the seconds to wait."""
-        if isinstance(error, StatusError) and error.code == 410:
+        if isinstance(error, BehindError) or (isinstance(error, StatusError) and error.code == 410):
             self.link.status.behind(self)
             self.version, self._expiries = "", self._expiries + 1
             return self.timings.backoff(self._expiries - 1)

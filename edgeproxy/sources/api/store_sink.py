@@ -29,9 +29,6 @@ class StoreSink:
         self._store, self._kind, self._gate = store, kind, gate
         self._table = store.table(kind)
 
-    def held(self, key: Key) -> Record | None:
-        return self._table.get(key)
-
     def object_keys(self) -> set[Key]:
         return set(map(object_key, self._table))
 
@@ -39,7 +36,7 @@ class StoreSink:
         return tuple(self._table[each] for each in sorted(self._held_for(key)) if each in self._table)
 
     def slim(self, item: Item) -> Item:
-        held = self.held(item.key)
+        held = self._table.get(item.key)
         return structs.replace(item, records=(held,)) if held and item.records == (held,) else item
 
     async def replace(self, items: Collection[Item]) -> None:

@@ -8,7 +8,7 @@ the damage that SQLite itself would not. A release may add a field with a defaul
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from sys import intern
@@ -19,6 +19,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Key, Kind, Node, Record, Service
+from edgeproxy.sources import limits
 from edgeproxy.sources.convert import NOTHING, shared
 from edgeproxy.sources.decode import UNREADABLE
 
@@ -64,18 +65,28 @@ class CacheFile:
                 return None
             (count,) = database.execute("SELECT records FROM header").fetchone()
             rows = database.execute("SELECT kind, body FROM records")
-            records = [_interned(_DECODERS[kind].decode(zlib.decompress(body))) for kind, body in rows]
+            records = [_interned(_DECODERS[kind].decode(_unpacked(body))) for kind, body in rows]
             if len(records) != count or database.execute("PRAGMA quick_check").fetchone() != ("ok",):
                 raise UnusableError("is damaged")
             return header, records
 
-    def write(self, header: Header, changes: Changes, whole: bool, restamp: bool) -> bool:
+    def write(
+        self,
+        header: Header,
+        changes: Changes,
+        whole: bool,
+        restamp: bool,
+        too_late: Callable[[], bool] = bool,
+    ) -> bool:
         """Write only what differs; `restamp` writes the header even if nothing does.
 
         `whole` says that `changes` has every record. If it has not and the file is gone, return False.
+        Likewise if it is `too_late` once the file's lock is held.
         """
         with self._opened(create=True) as database:
             assert database is not None
+            if too_late():
+                return False
             if not _header(database, header):
                 if not whole:
                     return False
@@ -133,7 +144,7 @@ def _header(database: sqlite3.Connection, expected: Header) -> Header | None:
     if version > FORMAT_VERSION:
         raise UnusableError(f"is from a newer release (format {version}; this one reads {FORMAT_VERSION})")
     (body,) = database.execute("SELECT body FROM header").fetchone()
-    header = msgspec.json.decode(zlib.decompress(body), type=Header)
+    header = msgspec.json.decode(_unpacked(body), type=Header)
     if header.node_name != expected.node_name:
         raise UnusableError(f"is from another node, {header.node_name}")
     if header.authorities and expected.authorities and header.authorities.isdisjoint(expected.authorities):
@@ -153,12 +164,20 @@ def _write_kind(
             database.execute(f"DELETE FROM records WHERE {_ROW}", (kind, *key))
             continue
         row = database.execute(f"SELECT body FROM records WHERE {_ROW}", (kind, *key)).fetchone()
-        if row is None or zlib.decompress(row[0]) != msgspec.json.encode(record):
+        if row is None or _unpacked(row[0]) != msgspec.json.encode(record):
             database.execute("REPLACE INTO records VALUES (?, ?, ?, ?)", (kind, *key, _packed(record)))
 
 
 def _packed(value: Struct) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 1)
+
+
+def _unpacked(body: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    json = inflater.decompress(body, limits.CACHE_ROW_BYTES)
+    if not inflater.eof:  # It is cut short, or too large. Only its end has the checksum.
+        raise UnusableError("is damaged")
+    return json
 
 
 def _interned(record: Record) -> Record:

@@ -30,6 +30,8 @@ class _File(Struct):
     stamp: Stamp | None = None
     entries: list[Entry] | None = None  # None until it has been read well once.
     fault: str = ""
+    memory: int = 0  # What the entries take.
+    lacked: int = 0  # If it was refused for want of memory: the least that it needs.
 
 
 def list_files(root: Path) -> Listing:
@@ -64,9 +66,13 @@ class Folder:
         """`before` is what is in force now: at first, what the cache held."""
         self._files = {path: self._files.get(path) or _File(entries=self._unread()) for path in listing.files}
         self._opened = True
-        for path, stamp in listing.files.items():
-            if stamp is None or stamp != self._files[path].stamp:
-                _reread(path, stamp, self._files[path])
+        free = limits.MANIFEST_STATE_BYTES - sum(file.memory for file in self._files.values())
+        # Files that lacked room come last, as the others may have made some.
+        for path, file in sorted(self._files.items(), key=lambda each: each[1].lacked > 0):
+            stamp, room = listing.files[path], free + file.memory
+            if stamp is None or stamp != file.stamp or 0 < file.lacked <= room:
+                _reread(path, stamp, file, room)
+                free = room - file.memory
         content = Content([], {})
         tables: Tables = {kind: {} for kind in KINDS}
         if any(file.entries is None and file.fault for file in self._files.values()):
@@ -113,24 +119,29 @@ class Folder:
         return unusable
 
 
-def _reread(path: Path, stamp: Stamp | None, file: _File) -> None:
-    file.stamp, file.fault = stamp, ""
+def _reread(path: Path, stamp: Stamp | None, file: _File, room: int) -> None:
+    """`room` is the memory that the file's objects may take."""
+    file.stamp, file.fault, file.lacked = stamp, "", 0
+    earlier = {(each.resource, each.item.key): each.item.records for each in file.entries or ()}
+    entries, memory = [], 0
     try:
         if stamp is None:
             raise ManifestError("it is not a regular file, or it is a link to nothing")
         with path.open("rb") as opened:  # It may be another file than the one that was stamped.
             if (size := os.fstat(opened.fileno()).st_size) > limits.MANIFEST_BYTES:
                 raise ManifestError(f"it is larger than {limits.size_text(limits.MANIFEST_BYTES)}")
-            data = opened.read(size)
-        if not data and file.entries:
-            # `kubectl get ... > file` leaves it so while it waits, and for good if it fails.
-            raise ManifestError("it is empty, as if half written; delete it to remove its objects")
-        entries = read_entries(data, only_json=path.suffix.lower() == ".json")
+            if not size and file.entries:
+                # `kubectl get ... > file` leaves it so while it waits, and for good if it fails.
+                raise ManifestError("it is empty, as if half written; delete it to remove its objects")
+            for entry in read_entries(opened, only_json=path.suffix.lower() == ".json"):
+                entries.append(_or_earlier(entry, earlier.get((entry.resource, entry.item.key))))
+                if (memory := memory + entries[-1].item.memory) > room:
+                    file.lacked, most = memory, limits.size_text(limits.MANIFEST_STATE_BYTES)
+                    raise ManifestError(f"with it, the manifests' objects would take more than {most}")
     except (OSError, ManifestError) as error:
         file.fault = getattr(error, "strerror", None) or str(error)
         return
-    earlier = {(each.resource, each.item.key): each.item.records for each in file.entries or ()}
-    file.entries = [_or_earlier(each, earlier.get((each.resource, each.item.key))) for each in entries]
+    file.entries, file.memory = entries, memory
 
 
 def _or_earlier(entry: Entry, records: tuple[Record, ...] | None) -> Entry:

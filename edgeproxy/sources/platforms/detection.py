@@ -3,7 +3,7 @@
 from urllib.parse import urlsplit
 
 from edgeproxy.sources import limits
-from edgeproxy.sources.api.client import Client, read_some
+from edgeproxy.sources.api.client import Client
 from edgeproxy.sources.decode import NAMESPACES
 
 KUBERNETES, KUBEEDGE, OPENYURT = "kubernetes", "kubeedge", "openyurt"
@@ -21,7 +21,7 @@ async def detect_platform(client: Client, given: str) -> str:
     if by_port:
         return by_port
     async with client.request(NAMESPACES.path, {"limit": "1"}) as reply:
-        await read_some(reply, limits.ERROR_BYTES)
+        await client.read_some(reply, limits.ERROR_BYTES)
         # kube-apiserver puts this on every reply, and MetaServer on none. A wrong "kubeedge" costs only
         # extra lists, where a wrong "kubernetes" could take cloudcore down.
         return KUBERNETES if b"audit-id" in reply.headers else KUBEEDGE

@@ -46,6 +46,6 @@ class YurtHubReflector(EdgeReflector):
         return item
 
     async def _through_the_hub(self, item: Item) -> Item:
-        listing = Listing(_AS_FOR_KUBE_PROXY, self.sink.slim)
-        await listing.read(self.link.client)
+        listing = Listing(self.link.client, _AS_FOR_KUBE_PROXY, self.sink.slim)
+        await listing.read()
         return structs.replace(item, records=listing.items.get(API_SERVER, item).records)

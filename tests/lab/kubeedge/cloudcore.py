@@ -74,8 +74,12 @@ class CloudCore:
         self._connection = api.connect()
         for plural in PATHS:
             self._start_informer(plural)
-        for job in (self._send_pushes, self._sync):
-            threading.Thread(target=self._until_closed, args=(job,), daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._until_closed, args=(job,), daemon=True)
+            for job in (self._send_pushes, self._sync)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def online(self):
@@ -136,6 +140,8 @@ class CloudCore:
                 socket.socket.shutdown(each, socket.SHUT_RDWR)
         with self._one_request:
             self._connection.close()
+        for thread in self._threads:  # A late sync record would cut off the next test's node.
+            thread.join(10)
 
     def filter_by_group(self, plural, content):
         """dynamiccontroller/filter/endpointresource. For slices it is always on here."""

@@ -192,10 +192,9 @@ def test_a_restart_fetches_only_what_has_changed(api, kubeedge, start_feed):
 
 
 def test_a_list_too_large_for_a_thin_uplink_comes_in_smaller_pages(api, kubeedge, start_feed):
-    api.apply(*(objects.service(f"web{number}", annotations={"note": "x" * 2000}) for number in range(100)))
+    api.apply(*(objects.service(f"web{number}", annotations={"note": "x" * 4000}) for number in range(100)))
     kubeedge.limit_replies(250_000)
     feed = start_feed(kubeedge, {"relay": kubeedge.relay_seconds, "cloud_check": 30, "node_poll": 60})
-    feed.wait_problem("BadReply", "does not relay the Service list")
     feed.wait(lambda: len(feed.view.services) == 101, "every Service", 120)
 
 

@@ -185,8 +185,8 @@ def endless(start):
 @pytest.mark.parametrize(
     ("verb", "fault", "cause"),
     [
-        ("watch", endless(b'{"type":"ADDED","object":"'), "a watch event is larger than 16 MiB"),
-        ("list", endless(b'{"items":[{"metadata":"'), "a listed object is larger than 16 MiB"),
+        ("watch", endless(b'{"type":"ADDED","object":"'), "a watch event is larger than 8 MiB"),
+        ("list", endless(b'{"items":[{"metadata":"'), "a listed object is larger than 8 MiB"),
         ("watch", lambda request: request.reply(b"<html>\n"), "not readable JSON"),
         (
             "list",

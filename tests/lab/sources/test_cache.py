@@ -1,22 +1,29 @@
 """The cache on disk, on real file systems."""
 
+import os
+import random
 import sqlite3
 import stat
 import subprocess
 import sys
+import threading
 import time
 import zlib
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import msgspec
 import pytest
 from msgspec import structs
 
-from edgeproxy.sources.cache.file import CacheFile, Header
+from edgeproxy.cluster.records import Node
+from edgeproxy.lab.waiting import wait_for
+from edgeproxy.sources.cache.file import CacheFile, DiskError, Header
+from tests.lab.disks import SmallDisk
 from tests.lab.sources.examples import NEW, OLD, change, slice_on, small_cluster, wait_changed, web
 from tests.lab.sources.running import source_of
 
 ANY = Header("here", frozenset(), 0)
+IMPATIENT = {"cache_slow": 0.2, "cache_flush": 0.1}
 NOWHERE = "https://127.0.0.1:1"
 
 
@@ -121,6 +128,12 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:5000])
 
 
+def inflate_a_row(path):
+    """It would still be a record: JSON may end in spaces."""
+    body = zlib.compress(msgspec.json.encode(Node("here")) + b" " * (40 << 20), 1)
+    execute(path, f"UPDATE records SET body = x'{body.hex()}' WHERE name = 'here'")
+
+
 def other_ca(path):
     foreign = Header("here", frozenset({"the digest of another CA"}), 0)
     execute(path, f"UPDATE header SET body = x'{packed(foreign).hex()}'")
@@ -134,6 +147,7 @@ def other_node(path):
     ("spoil", "cause"),
     [
         (truncate, "is damaged"),
+        (inflate_a_row, "is damaged"),
         (lambda path: execute(path, "PRAGMA user_version = 2"), "is from a newer release"),
         (other_node, "is from another node, till-7"),
         (other_ca, "is from another cluster"),
@@ -169,36 +183,94 @@ def test_a_cache_from_the_future_is_used(api, saved, start_feed, path):
     assert feed.tables() == saved and feed.feed.status().age_seconds >= 0
 
 
-@contextmanager
-def small_disk(folder):
-    folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "disk", folder], check=True)
-    try:
-        yield lambda mode: subprocess.run(["mount", "-o", f"remount,{mode}", folder], check=True)
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+@pytest.fixture
+def disk(path):
+    with SmallDisk(path.parent, "256k") as made:
+        yield made
 
 
 @pytest.mark.parametrize("fault", ["full", "read-only"])
-def test_a_failing_disk_costs_only_the_cache(api, start_feed, path, fault):
-    small_cluster(api)
-    with small_disk(path.parent) as remount:
-        first = start_feed(api.netns, source_of(api), leader=True).wait_connected()
-        first.stop()
-        if fault == "full":
-            subprocess.run(["dd", "if=/dev/zero", f"of={path.parent}/filler"], capture_output=True)
-        else:
-            remount("ro")
-        feed = start_feed(api.netns, source_of(api), leader=True)
-        assert feed.loaded
+def test_a_failing_disk_costs_only_the_cache(api, disk, saved, start_feed, path, fault):
+    content = CacheFile(path).read(ANY)
+    disk.fill() if fault == "full" else disk.remount("ro")
+    feed = start_feed(api.netns, source_of(api), leader=True)
+    assert feed.loaded
+    change(api)
+    wait_changed(feed)
+    feed.wait_problem("CacheUnavailable", "cannot be written")
+    assert CacheFile(path).read(ANY) == content
+    disk.make_room() if fault == "full" else disk.remount("rw")
+    wait_saved(feed, path)
+    feed.wait(lambda: not feed.reasons(), "the problem to clear")
+
+
+def test_a_disk_that_fills_up_at_any_point_of_a_write_keeps_the_last_state(disk, path):
+    def nodes(uid, size):
+        labels = ({"x": random.Random(f"{uid}{number}").randbytes(size).hex()} for number in range(20))
+        return {Node: {("", str(i)): Node(str(i), uid, each) for i, each in enumerate(labels)}}
+
+    file, failures = CacheFile(path), 0
+    file.write(ANY, nodes("old", 500), whole=True, restamp=False)
+    disk.fill()
+    filler = disk.folder / "filler"
+    while {each.uid for each in file.read(ANY)[1]} == {"old"}:
+        os.truncate(filler, filler.stat().st_size - 4096)
+        try:
+            file.write(ANY, nodes("new", 1000), whole=True, restamp=False)
+        except DiskError:
+            failures += 1
+    assert failures > 10 and [each.uid for each in file.read(ANY)[1]] == ["new"] * 20
+
+
+def test_a_first_start_on_a_full_disk_writes_its_cache_once_there_is_room(api, disk, start_feed, path):
+    disk.fill()
+    feed = start_feed(api.netns, source_of(api), leader=True).wait_connected()
+    feed.wait_problem("CacheUnavailable", "disk is full")
+    disk.make_room()
+    wait_saved(feed, path)
+
+
+def test_a_hanging_disk_is_reported_holds_up_no_change_and_is_caught_up_with(
+    api, disk, saved, start_feed, path
+):
+    feed = start_feed(api.netns, source_of(api), IMPATIENT, leader=True).wait_connected()
+    with disk.hanging():
+        api.apply(*web("first"))
+        feed.wait_problem("CacheUnavailable", "slow disk")
         change(api)
         wait_changed(feed)
-        feed.wait_problem("CacheUnavailable", "cannot be written")
-        assert len(CacheFile(path).read(ANY)[1]) == sum(map(len, first.tables().values()))
-        remount("rw,size=1m")
-        wait_saved(feed, path)
-        feed.wait(lambda: not feed.reasons(), "the problem to clear")
+    wait_saved(feed, path)
+    feed.wait(lambda: not feed.reasons(), "the problem to clear")
+
+
+def test_a_write_that_hangs_past_the_agents_stop_is_dropped(api, disk, saved, start_feed, path):
+    """It would undo what the next leader has written."""
+    feed = start_feed(api.netns, source_of(api), IMPATIENT, leader=True).wait_connected()
+    with disk.hanging():
+        api.apply(*web("first"))
+        feed.wait_problem("CacheUnavailable", "slow disk")
         feed.stop()
+    wait_for(lambda: "cache" not in {each.name for each in threading.enumerate()}, "the write to end")
+    assert "first" not in {each.name for each in CacheFile(path).read(ANY)[1]}
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_a_start_on_a_hanging_disk_takes_the_state_that_comes_first(
+    api, disk, saved, relay, start_feed, online
+):
+    change(api)
+    if not online:
+        relay.cut()
+    with disk.hanging():
+        feed = start_feed(api.netns, relay.source, IMPATIENT)
+        feed.wait_problem("CacheUnavailable", "slow to read")
+        if online:
+            feed.wait_connected()
+    feed.wait(lambda: feed.store.synced and "CacheUnavailable" not in feed.reasons(), "the read to end")
+    assert feed.endpoints("web") == {NEW if online else OLD}
+    relay.mend()
+    feed.wait_connected().wait_endpoints("web", {NEW})
+    assert feed.endpoints("doomed") is None
 
 
 ENDLESS_WRITER = """

@@ -80,7 +80,7 @@ def oversize(path):
         (lambda path: path.write_text("kind: Service\nmetadata:\n\tname: web\n"), "line 3: it is not YAML"),
         (lambda path: path.write_text(""), "it is empty"),
         (lambda path: path.write_text("a: " + "[" * 200), "nested more than 100 deep"),
-        (lambda path: path.write_text("a: &a [*a]"), "aliases are nested"),
+        (lambda path: path.write_text("a: &a [*a]"), "no anchor 'a' ends before here"),
         (oversize, "larger than 64 MiB"),
     ],
 )

@@ -8,21 +8,26 @@ import json
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from edgeproxy.cluster.records import KINDS, Service
 from edgeproxy.lab import objects
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
+from edgeproxy.sources.api.budget import Budget
 from edgeproxy.sources.api.errors import LinkError, StatusError
 from edgeproxy.sources.api.history import History
-from edgeproxy.sources.api.reflector import Link
+from edgeproxy.sources.api.query import Query
+from edgeproxy.sources.api.reflector import Link, Reflector
+from edgeproxy.sources.api.store_sink import StoreSink, open_gate
 from edgeproxy.sources.api.sync_status import SyncStatus
+from edgeproxy.sources.decode import SERVICES
 from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.pacing import now
 from edgeproxy.sources.timings import DEFAULTS
 
 
 class Reply:
-    def __init__(self, pieces):
-        self.headers, self._pieces = {}, pieces
+    def __init__(self, pieces, zipped):
+        self.headers, self.zipped, self._pieces = {}, zipped, pieces
 
     def set_relaxed(self, relaxed):
         pass
@@ -42,7 +47,10 @@ class Reply:
 class Server:
     """`requests` has (time, "list" | "sample" | "watch" | "review", plural) of each."""
 
+    timings = DEFAULTS
+
     def __init__(self):
+        self.thin_link = asyncio.Lock()
         self.requests, self.events = [], []  # An event is (version, plural, type, object).
         self.version = self.compacted = 0
         self.fault = None  # What every request and open watch fails with.
@@ -52,7 +60,9 @@ class Server:
         self.put(objects.service("kubernetes", "10.96.0.1"))
         self.put(objects.endpoint_slice("kubernetes", [{"addresses": ["172.30.0.2"]}]))
         self.state, self.freshness = State(Config("here", Path("/nowhere"))), Freshness()
-        self.link = Link(self, SyncStatus(self.state, self.freshness, "server"), History(), DEFAULTS)
+        self.link = Link(
+            self, SyncStatus(self.state, self.freshness, "server"), History(), Budget(), DEFAULTS
+        )
 
     def put(self, *manifests, event="MODIFIED"):
         for each in manifests:
@@ -89,7 +99,13 @@ class Server:
         if self.fault:
             raise self.fault
         serve = {"watch": self.watch, "review": self.review}.get(verb, self.list)
-        yield Reply(serve(plural, query))
+        yield await self.reply(verb, serve(plural, query))
+
+    async def reply(self, verb, pieces):
+        return Reply(pieces, zipped=False)
+
+    async def read_some(self, reply, most):
+        return b"".join([piece async for piece in reply.body(60)])
 
     def objects_at(self, plural, version):
         events = (each for each in self.events if each[1] == plural and each[0] <= version)
@@ -138,3 +154,10 @@ async def running(job):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
+
+
+def reflecting(server):
+    for kind in set(KINDS) - {Service}:
+        server.state.store.mark_listed(kind)
+    sink = StoreSink(server.state.store, Service, open_gate)
+    return running(Reflector(server.link, Query(SERVICES), sink).run())

@@ -100,7 +100,7 @@ def test_any_protobuf_is_read_or_refused(message):
 
 
 def test_a_protobuf_event_is_refused_on_its_length_alone():
-    with pytest.raises(BadReplyError, match="larger than 16 MiB"):
+    with pytest.raises(BadReplyError, match="larger than 8 MiB"):
         list(FrameSplitter(SLICES).feed(b"\x7f\0\0\0"))
 
 

@@ -1,5 +1,6 @@
 """Files as people save them."""
 
+import io
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import yaml
 
 from edgeproxy.cluster.records import KINDS, EndpointSlice, Namespace, Node, Service
 from edgeproxy.lab import objects
-from edgeproxy.sources.manifests.documents import read_entries
+from edgeproxy.sources.manifests import documents
 from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.folder import Folder, list_files
 
@@ -15,6 +16,10 @@ OBJECTS = [objects.service("web", "10.96.0.1", labels={"note": "é"}), objects.n
 YAML = yaml.safe_dump_all(OBJECTS, allow_unicode=True)
 LIST = {"apiVersion": "v1", "kind": "List", "items": OBJECTS}
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+def read_entries(data, only_json):
+    return list(documents.read_entries(io.BytesIO(data), only_json))
 
 
 def records(data):
@@ -94,9 +99,10 @@ def test_a_name_that_kubernetes_would_refuse_gets_a_warning():
     assert entry.item.records and "would refuse the name 'My_Web'" in entry.item.fault
 
 
-def test_broken_json_gets_its_line():
+@pytest.mark.parametrize("text", ['{\n"kind": "Service",\n}', '{}\n{}\n{"kind"', "{}\n\nnonsense"])
+def test_broken_json_gets_its_line(text):
     with pytest.raises(ManifestError, match="line 3: it is not JSON"):
-        read_entries(b'{\n"kind": "Service",\n}', only_json=True)
+        read_entries(text.encode(), only_json=True)
 
 
 class Site:

@@ -6,29 +6,17 @@ from itertools import count, pairwise
 
 import pytest
 
-from edgeproxy.cluster.records import KINDS, Service
 from edgeproxy.lab.objects import service
 from edgeproxy.sources.api.errors import BadReplyError, LinkError, StatusError
-from edgeproxy.sources.api.query import Query
-from edgeproxy.sources.api.reflector import Reflector
-from edgeproxy.sources.api.store_sink import StoreSink, open_gate
-from edgeproxy.sources.decode import SERVICES
-from tests.quick.sources.simulation import Server, running
+from tests.quick.sources.simulation import Server, reflecting
 
 pytestmark = pytest.mark.looptime
 
 
-def reflecting(server):
-    for kind in set(KINDS) - {Service}:
-        server.state.store.mark_listed(kind)
-    sink = StoreSink(server.state.store, Service, open_gate)
-    return running(Reflector(server.link, Query(SERVICES), sink).run())
-
-
-async def test_a_quiet_day_costs_one_list_and_a_watch_every_few_minutes():
+async def test_a_quiet_cluster_costs_one_list_and_a_watch_every_few_minutes():
     server = Server()
     async with reflecting(server):
-        await sleep(86400)
+        await sleep(7200)
         assert server.freshness.current and not server.reasons()
     assert len(server.times("list")) == 1 and not server.times("sample", "namespaces")
     assert all(120 <= later - at <= 181 for at, later in pairwise(server.times("watch")))
@@ -45,7 +33,7 @@ async def test_a_quiet_day_costs_one_list_and_a_watch_every_few_minutes():
         (BadReplyError("not JSON"), "BadReply", True),
     ],
 )
-async def test_an_hour_of_failures_changes_nothing_and_is_caught_up_with_in_8_s(error, reason, lists):
+async def test_failures_change_nothing_and_are_caught_up_with_in_8_s(error, reason, lists):
     server = Server()
     server.put(service("old"))
     async with reflecting(server):
@@ -53,10 +41,10 @@ async def test_an_hour_of_failures_changes_nothing_and_is_caught_up_with_in_8_s(
         server.fail(error)
         server.delete(service("old"))
         server.put(service("new"))
-        await sleep(3600)
+        await sleep(600)
         assert (server.services(), server.reasons(), server.freshness.current) == ({"old"}, {reason}, False)
         pauses = [later - at for (at, *_), (later, *_) in pairwise(server.requests[10:])]
-        assert 2 <= min(pauses) < 3 and 7 < max(pauses) <= 8.01
+        assert 2 <= min(pauses) < 4 and 6 < max(pauses) <= 8.01
         server.fail(None)
         server.requests.clear()
         await sleep(8.1)

@@ -12,17 +12,18 @@ import msgspec
 
 from edgeproxy.cluster.records import Key
 from edgeproxy.sources import limits
-from edgeproxy.sources.api.client import read_some
+from edgeproxy.sources.api.budget import Share
 from edgeproxy.sources.api.errors import BadReplyError, LinkError, SourceError, StatusError
 from edgeproxy.sources.api.framing import ListMeta
 from edgeproxy.sources.api.listing import Listing, read_page
+from edgeproxy.sources.api.paging import PageSize, Progress
 from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link
 from edgeproxy.sources.decode import NAMESPACES, UNREADABLE, Item, Resource, number_of
 from edgeproxy.sources.pacing import now
 from edgeproxy.sources.platforms.edge import CloudLink
 
-_FIRST_PAGE_ITEMS, _LEAST_PAGE_ITEMS = 200, 3  # A page must cross the uplink within Timings.relay.
+_FIRST_PAGE_ITEMS, _MOST_PAGE_ITEMS, _PAGE_GROWTH = 4, 200, 4
 _FRESH_SECONDS = 1  # Requests that start together share one look at the cloud's version.
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
@@ -47,12 +48,30 @@ class _Review(msgspec.Struct):
     status: _ReviewStatus
 
 
+class _RelayedPageSize(PageSize):
+    """A page that is too large blocks edgecore's one connection for long after MetaServer has given up.
+
+    And nothing is zipped, so small pages cost little. They start small, and grow by the rate of the last.
+    """
+
+    def __init__(self, seconds: float, items: int = _FIRST_PAGE_ITEMS) -> None:
+        super().__init__(seconds)
+        self.items = items
+
+    def arrived(self, page: Progress, seconds: float, listed: int, remaining: int | None) -> None:
+        self.items = max(1, min(self._at_rate(page, seconds), self.items * _PAGE_GROWTH, _MOST_PAGE_ITEMS))
+
+    def gives_up(self, page: Progress, seconds: float) -> bool:
+        return False  # MetaServer answers only once it has the whole page.
+
+
 class Cloud(CloudLink):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._timings = link.timings
         link.client.default_query = _unique_options
-        self._page_items = _FIRST_PAGE_ITEMS
+        self._page_seconds = link.timings.relay / 2
+        self._unfinished: dict[Resource, Listing] = {}
         self._version, self._fresh_until = 0, 0.0
 
     async def version(self) -> int:
@@ -73,16 +92,33 @@ class Cloud(CloudLink):
         self._fresh_until = now() + _FRESH_SECONDS
         return self._version
 
-    async def read_list(self, query: Query, slim: Callable[[Item], Item]) -> Listing:
-        oldest, listing = await self._recent_version(), Listing(query, slim, self._page_items)
-        began, relayed = now(), False
+    async def read_list(
+        self, query: Query, slim: Callable[[Item], Item], share: Share | None = None
+    ) -> Listing:
+        """After a page that took too long, the next call for that query goes on with a smaller one."""
+        oldest, listing = await self._recent_version(), self._unfinished.get(query.resource)
+        if listing and listing.query == query:
+            del self._unfinished[query.resource]
+            oldest = number_of(listing.version) or oldest
+        else:
+            listing = Listing(self.link.client, query, slim, share)
+            listing.page_size = _RelayedPageSize(self._page_seconds)
+
+        def check(page: ListMeta, seconds: float) -> None:
+            if _is_relayed(page, oldest):
+                return
+            if seconds >= self._timings.relay:
+                # The cause may be a lost packet. Short pages overflow no buffer, and leave time to resend.
+                self._page_seconds = max(self._page_seconds * 0.7, self._timings.relay / 4)
+                items = max(1, min(listing.page_size.items // 2, _FIRST_PAGE_ITEMS))
+                listing.page_size = _RelayedPageSize(self._page_seconds, items)
+                self._unfinished[query.resource] = listing
+            raise NotRelayedError
+
         try:
-            await listing.read(self.link.client)
-            relayed = all(_is_relayed(page, oldest) for page in listing.pages)
-        finally:
-            self._fit_pages(relayed, len(listing.pages), now() - began)
-        if not relayed:
-            raise await self._not_relayed(query.resource)
+            await listing.read(check)
+        except NotRelayedError:
+            raise await self._not_relayed(query.resource) from None
         return listing
 
     async def count(self, resource: Resource) -> int | None:
@@ -110,7 +146,10 @@ class Cloud(CloudLink):
             async with self.link.client.request(
                 f"{prefix}/namespaces/{namespace}/{plural}/{name}", {}
             ) as reply:
-                item = resource.decode(await read_some(reply, limits.OBJECT_BYTES))
+                body = await self.link.client.read_some(reply, limits.OBJECT_BYTES + 1)
+            if excess := limits.excess_of(body):
+                raise BadReplyError(f"{resource.name} {'/'.join(key)} is {excess}")
+            item = resource.decode(body)
         except StatusError as error:
             if error.code != 404:
                 raise
@@ -133,7 +172,9 @@ class Cloud(CloudLink):
         }
         try:
             async with self.link.client.request(_REVIEWS, {}, post=msgspec.json.encode(review)) as reply:
-                answer = msgspec.json.decode(await read_some(reply, limits.ERROR_BYTES), type=_Review)
+                answer = msgspec.json.decode(
+                    await self.link.client.read_some(reply, limits.ERROR_BYTES), type=_Review
+                )
         except StatusError as error:
             if error.code == 403 and "impersonate" in error.message:
                 raise DeniedError(
@@ -150,12 +191,6 @@ class Cloud(CloudLink):
                 " kubeedge.cloudHubAuthorization",
                 self._timings.denied_retry,
             )
-
-    def _fit_pages(self, relayed: bool, pages: int, seconds: float) -> None:
-        if not relayed and seconds >= self._timings.relay:
-            self._page_items = max(self._page_items // 4, _LEAST_PAGE_ITEMS)
-        elif relayed and pages > 1 and seconds / pages < self._timings.relay / 10:
-            self._page_items = min(self._page_items * 2, _FIRST_PAGE_ITEMS)
 
     async def _recent_version(self) -> int:
         return self._version if now() < self._fresh_until else await self.version()

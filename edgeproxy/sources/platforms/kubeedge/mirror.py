@@ -4,8 +4,10 @@ import asyncio
 import random
 
 from edgeproxy.cluster.records import Key
+from edgeproxy.sources.api.budget import Share
 from edgeproxy.sources.api.errors import BadReplyError, LinkError
 from edgeproxy.sources.api.framing import EventSplitter
+from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.reflector import raise_if_error
 from edgeproxy.sources.api.store_sink import StoreSink
@@ -25,6 +27,8 @@ class Mirror:
     def __init__(self, cloud: Cloud, resource: Resource, sink: StoreSink) -> None:
         self.resource, self._timings = resource, cloud.link.timings
         self._cloud, self._sink, self._status = cloud, sink, cloud.link.status
+        self._share = Share(cloud.link.budget)
+        self._unmended: Listing | None = None
         self._ledger = Ledger(0, sink.object_keys())
         self._rows: dict[Key, int] = {}  # The version of each row, as a watch last showed it.
         self._arrived = 0  # The lowest version among the rows that changed since `take_oldest_arrival`.
@@ -34,7 +38,7 @@ class Mirror:
 
     async def list_if_due(self, cloud_version: int) -> None:
         if cloud_version < max(self._ledger.floor, *self._rows.values(), 0):  # etcd was restored.
-            self._list_at = 0
+            self._list_at, self._unmended = 0, None
         self._ledger.floor = self._ledger.floor or cloud_version
         if self._is_list_due():
             await self.choose_resource()
@@ -84,11 +88,17 @@ class Mirror:
 
     async def relist(self) -> None:
         async with self._lock:
-            listing = await self._cloud.read_list(Query(self.resource), self._sink.slim)
+            self._list_at = 0  # If this fails, it is taken up again before any watch brings newer objects.
+            listing = self._unmended
+            if listing is None or listing.query.resource is not self.resource:
+                listing = await self._cloud.read_list(Query(self.resource), self._sink.slim, self._share)
             if not listing.items:  # Every cluster has the Namespace `default`, and `kubernetes` in it.
                 raise BadReplyError(f"the {self.resource.name} list is empty, so it is not believed")
             self._status.heard()
+            self._unmended = listing  # Mending takes more requests, whose failure must not cost the list.
             provisional = await self._mend(listing.items)
+            self._unmended = None
+            self._share.replace(listing.size)
             await self._sink.replace(listing.items.values())
             self._ledger.replace(listing.items.values(), number_of(listing.version))
             self._ledger.provisional = provisional
@@ -133,11 +143,13 @@ class Mirror:
             self._delete(row)
 
     async def _put(self, item: Item) -> None:
+        self._share.change(self._sink.records_of(item.key), item)
         await self._sink.put(item)
         self._ledger.put(item)
         self._status.note_fault(self, self.resource, item)
 
     def _delete(self, item: Item) -> None:
+        self._share.change(self._sink.records_of(item.key), None)
         self._sink.delete(item)
         self._ledger.delete(item.key, number_of(item.version))
         self._rows.pop(item.key, None)

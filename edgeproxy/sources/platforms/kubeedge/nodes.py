@@ -30,7 +30,7 @@ class _NodeReflector(EdgeReflector):
         """No watch is ever resumed, so no version needs checking."""
 
     async def read_list(self, query: Query) -> Listing:
-        listing = await self._cloud.read_list(query, self.sink.slim)
+        listing = await self._cloud.read_list(query, self.sink.slim, self._share)
         self._newest = number_of(listing.version)
         return listing
 
