@@ -4,10 +4,25 @@ import argparse
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from edgeproxy.lab import pace, sandbox
-from perf import endurance, hub, members, queries, report, scale, services, sweeps, traffic, uplink
+from perf import (
+    disk,
+    endurance,
+    hub,
+    input_limits,
+    members,
+    queries,
+    report,
+    scale,
+    services,
+    sweeps,
+    thin_links,
+    traffic,
+    uplink,
+)
 from perf.bench import Bench, Results
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +41,9 @@ PARTS = (
     "members",
     "scale",
     "hub",
+    "limits",
+    "disk",
+    "thin",
 )
 
 
@@ -59,6 +77,8 @@ def measure(results, quick, parts):
             "relist": queries.during_a_relist,
         },
     }
+    if "limits" in parts:  # First, as it minds least that the thin links' agents are starting meanwhile.
+        input_limits.measure(results, quick)
     bench = Bench(results, quick)
     try:
         traffic.create_services(bench)
@@ -73,6 +93,8 @@ def measure(results, quick, parts):
     if "members" in parts:
         results.say("members, in a group of three")
         members.measure(results, quick)
+    if "disk" in parts:
+        disk.measure(results)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
     if "hub" in parts:
@@ -99,7 +121,9 @@ def main():
     results = Results()
     try:
         if options.only != []:
-            measure(results, options.quick, options.only or PARTS)
+            parts = options.only or PARTS
+            with thin_links.meanwhile(results, options.quick) if "thin" in parts else nullcontext():
+                measure(results, options.quick, parts)
     finally:
         samples.write_text(json.dumps(earlier | dict(results), indent=1))
     page = report.write(earlier | dict(results), options.quick, ROOT / ("build" if options.quick else "docs"))

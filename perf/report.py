@@ -11,6 +11,7 @@ from string import Template
 from typing import NamedTuple
 
 from perf.bench import OURS, PEER
+from perf.thin_links import LINKS
 
 _UNITS = {"s": 1, "ms": 1000, "µs": 1e6, "k/s": 1e-3}
 
@@ -41,6 +42,8 @@ class _Table:
 
     def _cell(self, name, unit):
         values = [value * _UNITS.get(unit, 1) for value in self._samples[name]]
+        if median(values) == float("inf"):
+            return "never"
         spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
         return f"{_number(median(values))} {unit}{spread}"
 
@@ -54,7 +57,7 @@ class _Table:
             ratio **= -1 if faster else 1
             target = f"at least {times:g}" if times else f"at most {at_most:g}" if at_most else ""
             met = ratio >= times if times else ratio <= at_most if at_most else None
-            shown = f"{_number(ratio)}{' times faster' if faster else ''}"
+            shown = f"{_number(ratio)}{' times faster' if faster else ''}" if 0 < ratio < float("inf") else ""
             self._add(what, self._cell(ours, unit), f"{label}: {self._cell(other, unit)}", shown, target, met)
 
     def peer(self, what, unit, name, label, **target):
@@ -238,6 +241,25 @@ def _resources(table, size):
     table.peer("Uplink bytes for each change of a slice", "KiB", "uplink-change", both, at_most=1)
 
 
+def _strain(table, size):
+    for link in LINKS:
+        ours = f"thin/{link}/{OURS}"
+        table.compare(
+            f"First start over {link}", "s", ours, f"thin/{link}/transfer", "the transfer", at_most=1.5
+        )
+        table.peer("The same", "s", f"thin/{link}", "kube-proxy's lists")
+    table.alone("Peak memory, a YAML List of 6 MiB", "MiB", "limits/yaml-list/memory", 256)
+    table.alone("Peak memory, manifests that are just within a limit", "MiB", "limits/within/memory", 256)
+    table.alone(
+        "Peak memory, manifests and replies that are far past one", "MiB", "limits/refused/memory", 256
+    )
+    table.alone("Processor time to start and refuse those", "s", "limits/refused/cpu", 5)
+    table.alone("The hub's peak memory, with nine oversized applications", "MiB", "limits/hub/memory", 512)
+    table.alone("An ordinary application that follows them is made in", "s", "limits/hub/wait", 5)
+    table.alone("Slowest DNS answer while the disk hangs", "ms", "disk-hang", 50)
+    table.alone("The cache catches up after a full disk", "s", "disk-room", 11)
+
+
 def _plot(samples, size, path):
     from matplotlib.figure import Figure
 
@@ -280,7 +302,13 @@ def _versions():
 
 def write(samples, quick, folder):
     size, tables = sizes(quick), {}
-    for name, fill in (("dns", _dns), ("rules", _rules), ("packets", _packets), ("resources", _resources)):
+    for name, fill in (
+        ("dns", _dns),
+        ("rules", _rules),
+        ("packets", _packets),
+        ("resources", _resources),
+        ("strain", _strain),
+    ):
         tables[name] = _Table(samples)
         fill(tables[name], size)
     if f"memory/{size.small}/{OURS}" in samples:
