@@ -15,6 +15,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from ipaddress import ip_network
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -86,18 +87,21 @@ class Generation:
         `old` has the elements that lead from a VIP and an ID to a target, and `hops` has each ID's hop.
         """
         sticky = [each for each in frontends if any(side.affinity_seconds for side in each.balances())]
-        ports = {self._key(each.vip): port_of(each) for each in sticky}
-        found: dict[ServicePort, bytearray] = defaultdict(bytearray)  # Packed, since this may be all of them.
+        sticky.sort(key=port_of)
+        # What is read stays packed, and goes port by port, so that it adds nothing to the peak of memory.
+        found: dict[ServicePort, bytearray] = defaultdict(bytearray)
+        by_key = {self._key(each.vip): found[port_of(each)] for each in sticky}
         width = len(self._pack_address("::" if self.layout.ip == "ip6" else "0.0.0.0")) + _PORT.size
         for key, target in old if sticky else ():
-            if (port := ports.get(key[:-ID_BYTES])) and len(target) == width:
-                found[port] += key[-ID_BYTES:] + target
-        for frontend in sticky:
-            port = port_of(frontend)
+            if (packed_pairs := by_key.get(key[:-ID_BYTES])) is not None and len(target) == width:
+                packed_pairs += key[-ID_BYTES:] + target
+        del by_key
+        for port, its_frontends in groupby(sticky, port_of):
             known: dict[bytes, list[bytes]] = defaultdict(list)
-            for endpoint_id, target in struct.iter_unpack(f"{ID_BYTES}s{width}s", found[port]):
+            for endpoint_id, target in struct.iter_unpack(f"{ID_BYTES}s{width}s", found.pop(port)):
                 known[target].append(endpoint_id)
-            targets = [each for balance in frontend.balances() for each in balance.targets] if known else []
+            balances = (balance for each in its_frontends for balance in each.balances() if known)
+            targets = list(dict.fromkeys(each for balance in balances for each in balance.targets))
             # Unrouted pods of several nodes may have one address, so those whose hop agrees come first.
             for any_hop in (False, True) if hops else (True,):
                 for each, packed in zip(targets, self._packed(targets), strict=True):
