@@ -28,7 +28,7 @@ class _FilterTable:
     def __init__(self, family: Family, tools: Tools) -> None:
         self.family, self.tools = family, tools
         self._written: Chains | None = None
-        self._generation = b""  # Of nftables, when this table was last found right.
+        self._generation = 0  # Of nftables, when this table was last found right.
 
     def needs_look(self, wanted: Chains) -> bool:
         """It runs no program, so a node without iptables rules pays next to nothing."""
@@ -44,7 +44,7 @@ class _FilterTable:
 
     def put_right(self, wanted: Chains) -> bool:
         """Return whether that took a change. It blocks."""
-        generation = b"" if self.tools.legacy else requests.generation()
+        generation = 0 if self.tools.legacy else requests.generation()
         if script := accepts.script(wanted, self.tools.save("filter"), rewrite=wanted != self._written):
             self.tools.restore(script)
         self._written, self._generation = wanted, generation

@@ -247,7 +247,7 @@ class DnsPath:
         return failure is None
 
 
-def _firewall_version() -> bytes | None:
+def _firewall_version() -> int | None:
     """nftables counts its changes. Legacy iptables does not."""
     try:
         return None if any(map(legacy_tables, FAMILIES)) else requests.generation()

@@ -36,7 +36,7 @@ class _State(Struct):
 class Takeover:
     def __init__(self) -> None:
         self._paths: dict[Path, _State] = {}
-        self._firewall: bytes | None = None
+        self._firewall: int | None = None
 
     def follow(self, entrances: Collection[Entrance], vips: Collection[Vip]) -> None:
         paths = ((entrance, vip) for entrance in entrances for vip in vips if vip.family == entrance.family)
@@ -60,7 +60,7 @@ class Takeover:
         for state in self._paths.values():
             state.due, state.skips = 0.0, 0
 
-    def skip_routine(self, now: float, firewall: bytes | None) -> None:
+    def skip_routine(self, now: float, firewall: int | None) -> None:
         """Call it before `due`. `firewall` changes with the node's rules, or is None if nothing tells."""
         unchanged, self._firewall = firewall is not None and firewall == self._firewall, firewall
         for state in self._paths.values():

@@ -44,22 +44,27 @@ class IptablesBackend:
         self._tree, fresh = None, tree.Tree(self._family, pod_cidrs, self._marks)
         fresh.apply(_interruptibly((None, frontend) for frontend in frontends))
         saved = hooks.parse(self._tools.save())
-        self._replace(_service_tables(fresh, self._marks), saved, host=False)
-        self._tree = fresh
-        rules = (
-            rule for name, chain in saved.get("nat", {}).items() if name.startswith(PREFIX) for rule in chain
-        )
-        return {
+        ours = {name: chain for name, chain in saved.get("nat", {}).items() if name.startswith(PREFIX)}
+        vips = {
             Vip(self._family, found[1] or "", "udp", int(found[2]))
-            for found in map(_UDP_VIP.match, rules)
+            for chain in ours.values()
+            for found in map(_UDP_VIP.match, chain)
             if found
         }
+        for chain in ours.values():
+            chain.clear()  # Only their names matter now, and the script needs the memory.
+        self._replace(_service_tables(fresh, self._marks), saved, host=False)
+        self._tree = fresh
+        return vips
 
     def update(self, changes: Sequence[Change]) -> None:
         live, self._tree = self._tree, None
         assert live is not None
         if script := hooks.script("nat", *live.apply(_interruptibly(changes))):
             self._tools.restore(script)
+            # If ours is the only transaction since the last check, the next need not read all the rules.
+            if not self._tools.legacy and self._last_seen == (now := requests.generation()) - 1:
+                self._last_seen = now
         self._tree = live
 
     def write_host_rules(self, rules: HostRules) -> None:

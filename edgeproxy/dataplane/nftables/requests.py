@@ -25,9 +25,9 @@ def name_in(body: bytes, attribute: int) -> str:
     return netlink.read_text(netlink.unpack(body[4:]).get(attribute, b""))
 
 
-def generation() -> bytes:
-    """A value that changes with every nftables transaction in this namespace."""
-    return _ask(request(_GET_GENERATION, ACK))[0][:12]
+def generation() -> int:
+    """The kernel's count of nftables transactions in this namespace. It is unrelated to our generations."""
+    return int.from_bytes(_ask(request(_GET_GENERATION, ACK))[0][8:12])
 
 
 def chain_names(domain: int, table: str) -> list[str]:

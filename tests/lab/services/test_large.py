@@ -5,6 +5,10 @@ from ipaddress import ip_address
 
 import pytest
 
+from edgeproxy.dataplane.iptables.backend import IptablesBackend
+from edgeproxy.dataplane.iptables.tools import Tools
+from edgeproxy.dataplane.marks import DEFAULT_MARKS
+from edgeproxy.dataplane.model import Frontend, Verdict, Vip
 from edgeproxy.dataplane.slots import BLOCK
 from edgeproxy.lab import objects
 from edgeproxy.lab.waiting import wait_equal, wait_for
@@ -107,3 +111,21 @@ def test_clients_keep_their_endpoints_from_the_release_to_this_agent_and_back(wo
             agent.stop()
         assert len(set(seen[0])) > 20
         assert seen == seen[:1] * 3
+
+
+def test_on_iptables_only_anothers_change_has_all_rules_read_again(lab, monkeypatch):
+    saves, save = [], Tools.save
+    monkeypatch.setattr(Tools, "save", lambda *arguments: saves.append(1) or save(*arguments))
+    old, new = (
+        Frontend(Vip(4, VIPS[4], "tcp", 80), ("ns", "a"), "", each) for each in (Verdict.REFUSE, Verdict.DROP)
+    )
+    with lab.cloud.entered():
+        backend = IptablesBackend(4, "nft", DEFAULT_MARKS)
+        backend.rewrite([old], ())
+        assert not backend.drifted()
+        saves.clear()
+        backend.update([(old, new)])
+        assert not backend.drifted() and not saves
+        lab.cloud.run("iptables-nft", "-t", "nat", "-F", "PREROUTING")
+        backend.update([(new, old)])
+        assert backend.drifted()
