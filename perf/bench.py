@@ -166,9 +166,9 @@ class Bench:
             time.sleep(waited / 100)
         return time.monotonic() - since
 
-    def running_agent(self, backend="nftables"):
+    def running_agent(self, backend="nftables", *flags):
         self.wipe(OURS)
-        agent = self.start_proxy(OURS, backend)
+        agent = self.start_proxy(OURS, backend, *flags)
         self.until_served(OURS, self.size - 1)
         self.until_resolving(OURS)
         self.settle()

@@ -1,24 +1,28 @@
-"""DNS, under dnsperf from a pod."""
+"""DNS, as the Python process answers it, under dnsperf from a pod."""
 
 import random
 import re
 import signal
+import time
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
-from edgeproxy.lab.waiting import wait_for
+from edgeproxy.lab.waiting import wait_equal, wait_for
 from perf import usage, workload
 from perf.bench import OURS, PEER, SIDES
+from tests.lab.restarts import supervised
 
 _SEARCH = ("default.svc.cluster.local", "svc.cluster.local", "cluster.local")
 _LATENCY = re.compile(r"^> \w+ \S+ \w+ ([\d.]+)$", re.MULTILINE)
 _CUT = """table ip cut {
     chain output { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }
 }"""
+_NO_KERNEL = ("--dns-kernel", "off")
+_LOST_SECONDS = 2.0  # What a query without an answer counts as.
 _LOOKUPS = 600
 _NEW_NAMES = 400_000
 _FLOOD_NAMES = 10_000
-_P99_TURNS = 5  # In each round.
+_P99_TURNS, _LOADED_TURNS = 5, 2  # In each round.
 # The hypervisor can stop the machine for longer than any answer takes.
 _MAX_STOLEN_SECONDS, _TRIES = 0.03, 5
 
@@ -47,33 +51,64 @@ def _never_seen(bench):
     )
 
 
+def _never_asked(bench):
+    """Services' names, each in a mix of upper and lower case that no query has had."""
+    names = (f"svc-{number % bench.size}.{_SEARCH[0]}" for number in range(_NEW_NAMES // 2))
+    path = bench.lab.folder / "positive.queries"
+    spelt = ("".join(each.upper() if random.getrandbits(1) else each for each in name) for name in names)
+    path.write_text("".join(f"{name} A\n" for name in spelt))
+    return path
+
+
 def _dnsperf(queries, *flags):
     return ("dnsperf", "-s", DNS_ADDRESS, "-d", queries, "-t", "2", *flags)
 
 
-def _per_cpu_second(bench, side, server, queries, *flags):
+def _at_full_speed(bench, side, server, queries, *flags):
+    """Queries per CPU second, queries per second, and the mean wait."""
     before = usage.cpu_seconds(server)
     output = bench.clients[side].run(*_dnsperf(queries, "-l", "2", *flags))
     if "SERVFAIL" in output or "REFUSED" in output:
         raise RuntimeError(f"{side} failed some queries:\n{output}")
-    return int(re.search(r"Queries completed: +(\d+)", output)[1]) / (usage.cpu_seconds(server) - before)
+    completed, rate, wait = (
+        float(re.search(rf"{label}: +([\d.]+)", output)[1])
+        for label in ("Queries completed", "Queries per second", r"Average Latency \(s\)")
+    )
+    return completed / (usage.cpu_seconds(server) - before), rate, wait
+
+
+def _per_cpu_second(*arguments):
+    return _at_full_speed(*arguments)[0]
+
+
+def _waits(output):
+    """Of every query, in rising order."""
+    lost = max(output.count("[Timeout]"), output.count("\n> T "))
+    return sorted([*map(float, _LATENCY.findall(output)), *[_LOST_SECONDS] * lost])
 
 
 def _undisturbed(bench, take, *arguments):
-    """The first sample from which little time was stolen, or else the last. Its value plays no part."""
+    """The waits of the first sample that lost a query or had little time stolen, or else of the last."""
     for _ in range(_TRIES):
-        sample, stolen = take(bench, *arguments)
-        if stolen <= _MAX_STOLEN_SECONDS:
+        waits, stolen = take(bench, *arguments)
+        if stolen <= _MAX_STOLEN_SECONDS or waits[-1] >= _LOST_SECONDS:
             break
-        bench.results.say(f"  the hypervisor took {stolen:.2f} s from a sample of {sample:.4g}")
-    return sample
+        bench.results.say(f"  the hypervisor took {stolen:.2f} s from a sample")
+    return waits
 
 
-def _p99(bench, side, queries):
+def _at_a_steady_rate(bench, side, queries, rate):
     stolen = usage.stolen_seconds()
-    output = bench.clients[side].run(*_dnsperf(queries, "-l", "1", "-Q", "2000", "-v"))
-    seconds = sorted(map(float, _LATENCY.findall(output)))
-    return seconds[len(seconds) * 99 // 100], usage.stolen_seconds() - stolen
+    # The lines go to a file, since a reader at the end of a pipe would compete for a processor.
+    asking = bench.clients[side].start("dnsperf", *_dnsperf(queries, "-l", "1", "-Q", str(rate), "-v"))
+    asking.popen.wait()
+    return _waits(asking.output()), usage.stolen_seconds() - stolen
+
+
+def _add_p99(bench, name, side, queries, rate):
+    waits = _undisturbed(bench, _at_a_steady_rate, side, queries, rate)
+    bench.results.add(waits[len(waits) * 99 // 100], name, side)
+    bench.results[f"dns-lost/{side}"].append(waits.count(_LOST_SECONDS))
 
 
 def load(bench, side):
@@ -97,7 +132,7 @@ def _ask(bench, side, queries, *flags):
 def rates_and_latency(bench):
     add, mixed = bench.results.add, _as_a_pod_asks(bench)
     outside = _write(bench, "outside", (f"host-{number}.example.com" for number in range(200)))
-    agent = bench.running_agent()
+    agent = bench.running_agent("nftables", *_NO_KERNEL)
     bench.wipe(PEER)
     bench.hold_dns_address()
     echo_program = bench.compile("echo")
@@ -111,14 +146,19 @@ def rates_and_latency(bench):
             for warming in (mixed, outside):
                 bench.clients[side].run(*_dnsperf(warming, "-n", "1", "-q", "10"))
         for side, server in servers.items():
-            add(_per_cpu_second(bench, side, server, mixed), "dns-mixed", side)
+            figures = _at_full_speed(bench, side, server, mixed)
+            for name, figure in zip(("dns-mixed", "dns-rate", "dns-full-wait"), figures, strict=True):
+                add(figure, name, side)
         for side, server in servers.items():
             add(_per_cpu_second(bench, side, server, outside), "dns-outside", side)
         for side in SIDES * _P99_TURNS:
-            add(_undisturbed(bench, _p99, side, mixed), "dns-p99", side)
-        new = _never_seen(bench)
+            _add_p99(bench, "dns-p99", side, mixed, 2000)
+        for side in SIDES * _LOADED_TURNS:
+            _add_p99(bench, "dns-loaded-p99", side, mixed, 15_000)
+        new, positive = _never_seen(bench), _never_asked(bench)
         for side, server in servers.items():
             add(_per_cpu_second(bench, side, server, new, "-n", "1"), "dns-new", side)
+            add(_per_cpu_second(bench, side, server, positive, "-n", "1"), "dns-positive", side)
         servers[PEER].kill()
     agent.kill()
 
@@ -149,12 +189,28 @@ def _slowest_in_a_relist(bench, queries):
     stolen = usage.stolen_seconds() - before
     api.delete(objects.service("witness"))
     bench.time_a_change(OURS, 0, "usual")
-    lost = "[Timeout]" in asking.output() or "\n> T " in asking.output()
-    return 2.0 if lost else max(map(float, _LATENCY.findall(asking.output()))), stolen
+    return _waits(asking.output()), stolen
 
 
 def during_a_relist(bench):
-    mixed, agent = _as_a_pod_asks(bench), bench.running_agent()
+    mixed, agent = _as_a_pod_asks(bench), bench.running_agent("nftables", *_NO_KERNEL)
     for _ in range(bench.rounds):
-        bench.results.add(_undisturbed(bench, _slowest_in_a_relist, mixed), "dns-relist", OURS)
-    agent.kill()
+        bench.results.add(_undisturbed(bench, _slowest_in_a_relist, mixed)[-1], "dns-relist", OURS)
+    agent.stop()
+    _after_a_kill(bench)
+
+
+def _after_a_kill(bench):
+    def until_resolving():  # Over TCP, which only the process answers.
+        wait_equal(
+            lambda: lookup(bench.clients[OURS], "svc-0", tcp=True, timeout=0.05), workload.cluster_ip(0)
+        )
+
+    supervisor = bench.start_proxy(OURS, program=supervised.PROGRAM)
+    for _ in range(bench.rounds):
+        until_resolving()
+        bench.settle()
+        killed_at = supervised.kill_worker(supervisor)
+        until_resolving()
+        bench.results.add(time.monotonic() - killed_at, "dns-crash", OURS)
+    supervisor.stop()

@@ -89,8 +89,14 @@ def _dns(table, size):
     table.peer("Queries per CPU second, as a pod asks", "k/s", "dns-mixed", "CoreDNS", times=3)
     table.compare("The same", "k/s", f"dns-mixed/{OURS}", "dns-mixed/echo", "UDP echo in C", times=0.85)
     table.peer("Names never seen before", "k/s", "dns-new", "CoreDNS", times=2)
+    table.peer("Positive answers never asked before", "k/s", "dns-positive", "CoreDNS")
     table.peer("Cached outside names", "k/s", "dns-outside", "CoreDNS", times=2)
+    table.peer("Queries per second by the wall clock, at full speed", "k/s", "dns-rate", "CoreDNS")
+    table.peer("Mean wait at full speed", "µs", "dns-full-wait", "CoreDNS")
     table.peer("p99 at 2,000 queries a second", "µs", "dns-p99", "CoreDNS", at_most=1)
+    table.peer("p99 at 15,000 queries a second", "µs", "dns-loaded-p99", "CoreDNS")
+    table.alone("Lost in a sample of either p99", "queries", f"dns-lost/{OURS}", 1)
+    table.alone(f"From a kill to the next answer, {size.large:,} Services", "s", f"dns-crash/{OURS}", 2)
     table.alone(
         f"Slowest answer in a relist and rewrite of {size.large:,} Services", "ms", f"dns-relist/{OURS}", 50
     )
