@@ -23,6 +23,14 @@ def family_of(address_or_cidr: str) -> Family:
     return 6 if ":" in address_or_cidr else 4
 
 
+def socket_family(family: Family) -> int:
+    return 10 if family == 6 else 2  # Linux's AF_INET6 and AF_INET.
+
+
+def with_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 class ServicePort(Struct, frozen=True, gc=False):
     name: str
     protocol: str

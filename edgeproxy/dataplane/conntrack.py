@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 
-from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.cluster.records import FAMILIES, Family, socket_family
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import ANY_LOCAL, TUNNEL_RANGES, Vip
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
@@ -34,7 +34,6 @@ _SEEN_REPLY = 2
 _TUPLES = {4: struct.Struct("!8x4s4x4s8xB7xH6xH"), 6: struct.Struct("!8x16s4x16s8xB7xH6xH")}
 _FIRST_TUPLE_AT = 8
 
-_DOMAINS = {4: socket.AF_INET, 6: socket.AF_INET6}
 _PROTOCOLS = {"udp": socket.IPPROTO_UDP, "tcp": socket.IPPROTO_TCP}  # UDP first: its flows never end.
 _TUNNELS = {family: ip_network(cidr) for family, cidr in TUNNEL_RANGES.items()}
 _MAX_DUMPS_BY_PORT = 4  # Each walks the kernel's whole table. For more ports, one dump serves them all.
@@ -60,7 +59,8 @@ def delete_stale(sweep: Sweep, marks: Marks) -> int:
 
 def _entries_for(vips: Sequence[Vip], family: Family, protocol: str) -> Iterator[dict[int, bytes]]:
     """The attributes of each flow that may have been addressed to one of these."""
-    addressed = {(socket.inet_pton(_DOMAINS[family], vip.address), vip.port) for vip in vips if vip.address}
+    domain = socket_family(family)
+    addressed = {(socket.inet_pton(domain, vip.address), vip.port) for vip in vips if vip.address}
     node_ports = {vip.port for vip in vips if vip.address == ANY_LOCAL}
     ports = {vip.port for vip in vips}
     read_tuple, wanted = _TUPLES[family].unpack_from, _PROTOCOLS[protocol]
@@ -105,10 +105,11 @@ def _flow(entry: dict[int, bytes], family: Family, protocol: str, marks: Marks) 
     _, asked_for, _, _, asked_port = _TUPLES[family].unpack_from(entry[_ORIGINAL])
     server, client, _, server_port, _ = _TUPLES[family].unpack_from(entry[_REPLY])
     mark = int.from_bytes(entry.get(_MARK, b""))
-    takes_hop = mark & marks.hop_flag and ip_address(client) in _TUNNELS[family]  # Else it is another's mark.
+    # Another program may set the same bit. Only a flow that takes a hop also has a source in the tunnel.
+    takes_hop = mark & marks.hop_flag and ip_address(client) in _TUNNELS[family]
     return Flow(
-        Vip(family, socket.inet_ntop(_DOMAINS[family], asked_for), protocol, asked_port),
-        socket.inet_ntop(_DOMAINS[family], server),
+        Vip(family, socket.inet_ntop(socket_family(family), asked_for), protocol, asked_port),
+        socket.inet_ntop(socket_family(family), server),
         server_port,
         hop=marks.hop_of(mark) if takes_hop else 0,
         replied=bool(int.from_bytes(entry[_STATUS]) & _SEEN_REPLY),
@@ -136,7 +137,7 @@ def _flush(deleter: socket.socket, batch: list[bytes]) -> int:
 
 
 def _request(kind: int, flags: int, family: Family, attributes: dict[int, bytes]) -> bytes:
-    return netlink.request(kind, flags, struct.pack("B3x", _DOMAINS[family]) + pack(attributes))
+    return netlink.request(kind, flags, struct.pack("B3x", socket_family(family)) + pack(attributes))
 
 
 def _raise_error(message: netlink.Message, unless: int = 0) -> None:

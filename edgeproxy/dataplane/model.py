@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import Family, Key
+from edgeproxy.cluster.records import Family, Key, with_port
 from edgeproxy.scope.findings import HopRules
 
 MAX_HOP_ID = 0x0FFF
@@ -34,8 +34,8 @@ class Vip(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        host = f"[{self.address or '::'}]" if self.family == 6 else self.address or "0.0.0.0"
-        return f"{host}:{self.port}/{self.protocol}"
+        address = self.address or ("::" if self.family == 6 else "0.0.0.0")
+        return f"{with_port(address, self.port)}/{self.protocol}"
 
 
 class Target(Struct, frozen=True, gc=False, order=True):

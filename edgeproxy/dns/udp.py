@@ -10,10 +10,10 @@ from edgeproxy.dns.batch import SLOTS, Batch, recvmmsg, sendmmsg
 from edgeproxy.dns.message import ID_SIZE
 from edgeproxy.dns.responder import SILENCE, Responder
 from edgeproxy.dns.stats import DnsStats
+from edgeproxy.host.socket_options import set_buffer_size
 from edgeproxy.scope.dns_addresses import CHECK_QUERY
 
 _BUFFER_SIZE = 1 << 20  # Some 2,500 queries: a burst waits here while the loop does other work.
-_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 
 
 class UdpListener:
@@ -26,11 +26,8 @@ class UdpListener:
         self._pending = 0  # Replies that wait for an upstream, or for their client's turn.
         self._reading = True
         self._cpu_offset: float | None = None  # The processor's clock less the wall's, during one batch.
-        for forced, capped in ((_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF)):
-            try:
-                sock.setsockopt(socket.SOL_SOCKET, forced, _BUFFER_SIZE)
-            except PermissionError:
-                sock.setsockopt(socket.SOL_SOCKET, capped, _BUFFER_SIZE)
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            set_buffer_size(sock, option, _BUFFER_SIZE)
         asyncio.get_running_loop().add_reader(self._descriptor, self._read)
 
     def close(self) -> None:

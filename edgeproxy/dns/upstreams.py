@@ -17,6 +17,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 
+from edgeproxy.cluster.records import with_port
 from edgeproxy.dns import message as m
 from edgeproxy.dns.edns import ask_either_way
 from edgeproxy.dns.exchange import exchange
@@ -43,8 +44,7 @@ class Upstream:
         self.edns_suspect = False  # A plain query did better than one with EDNS, and a probe will tell why.
         self.probe_at: float | None = 0.0  # None: no probe is needed. Infinity: one is under way.
         self.probe_label = ""  # Of the probe under way, until that comes back to us.
-        host = f"[{address[0]}]" if ":" in address[0] else address[0]
-        self.subject = f"DNS upstream {host}:{address[1]}" + (f" for {'.'.join(suffix)}" if suffix else "")
+        self.subject = f"DNS upstream {with_port(*address)}" + (f" for {'.'.join(suffix)}" if suffix else "")
 
 
 class Upstreams:

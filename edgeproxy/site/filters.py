@@ -1,13 +1,13 @@
 """Socket options. Filters (classic BPF) make the kernel hand over only what the agent asked for."""
 
-import ctypes
 import socket
 import struct
 from collections.abc import Iterator
 
+from edgeproxy.host.socket_options import attach_filter
 from edgeproxy.site.ip import packed
 
-_SO_ATTACH_FILTER, _IP_PKTINFO = 26, 8
+_IP_PKTINFO = 8
 _LOAD_HALF_AFTER_X, _X_IS_ZERO, _X_IS_IP_HEADER, _JUMP_IF_EQUAL, _RETURN = 0x48, 0x01, 0xB1, 0x15, 0x06
 _KEPT_BYTES = 160  # Enough for an ICMP error with the headers that it quotes.
 _MAX_DRAINED = 1024  # Packets from one socket at a time, however fast they come.
@@ -18,11 +18,11 @@ def accept_only(sock: socket.socket, words: dict[int, int], after_ipv4_header: b
     program = [(_X_IS_IP_HEADER if after_ipv4_header else _X_IS_ZERO, 0, 0, 0)]
     for left, (offset, word) in zip(reversed(range(len(words))), words.items(), strict=True):
         program += [(_LOAD_HALF_AFTER_X, 0, 0, offset), (_JUMP_IF_EQUAL, 0, 2 * left + 1, word)]
-    _attach(sock, [*program, (_RETURN, 0, 0, _KEPT_BYTES), (_RETURN, 0, 0, 0)])
+    attach_filter(sock, [*program, (_RETURN, 0, 0, _KEPT_BYTES), (_RETURN, 0, 0, 0)])
 
 
 def accept_nothing(sock: socket.socket) -> None:
-    _attach(sock, [(_RETURN, 0, 0, 0)])
+    attach_filter(sock, [(_RETURN, 0, 0, 0)])
 
 
 def source_option(address: str) -> list[tuple[int, int, bytes]]:
@@ -40,10 +40,3 @@ def drain(sock: socket.socket) -> Iterator[tuple[bytes, str]]:
         except OSError:
             return
         yield packet, sender[0]
-
-
-def _attach(sock: socket.socket, program: list[tuple[int, int, int, int]]) -> None:
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    sock.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))
-    )

@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from edgeproxy.cluster.records import with_port
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Balance, Frontend, Masquerade, Target, Verdict, Vip
 from edgeproxy.dataplane.slots import BLOCK, blocks, is_large
@@ -150,8 +151,7 @@ def _target_rules(
     protocol = f"-p {frontend.vip.protocol} "
     for index, target in enumerate(targets):
         chance = _chance(1, len(targets) - index)
-        host = f"[{target.address}]" if frontend.vip.family == 6 else target.address
-        translate = f"-j DNAT --to-destination {host}:{target.port}"
+        translate = f"-j DNAT --to-destination {with_port(target.address, target.port)}"
         if not (action.affinity_seconds or target.hop):
             picks.append(protocol + chance + translate)
             continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from edgeproxy.cluster.records import with_port
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX
 from edgeproxy.dataplane.model import CHECK_PORTS, DnsListener
 from edgeproxy.scope.dns_addresses import DNS_PORT
@@ -19,10 +20,9 @@ def rules(listeners: Sequence[DnsListener], outside_links: Sequence[str]) -> dic
 
     for listener in listeners:
         address, protocol = listener.vip.address, f"-p {listener.vip.protocol} -m {listener.vip.protocol}"
-        host = f"[{address}]" if listener.vip.family == 6 else address
-        table = "nat" if listener.tracked else "raw"
+        table, destination = "nat" if listener.tracked else "raw", with_port(address, listener.port)
         # A translation that changes nothing still keeps the Services' rules from making theirs.
-        take = f"-j DNAT --to-destination {host}:{listener.port}" if listener.tracked else "-j CT --notrack"
+        take = f"-j DNAT --to-destination {destination}" if listener.tracked else "-j CT --notrack"
         query, reply = f"{protocol} --dport {DNS_PORT}", f"-s {address} {protocol} --sport {listener.port}"
         if (table, TAKE) not in made:
             add(table, TAKE, *(f"-i {link} -j RETURN" for link in outside))
@@ -37,13 +37,11 @@ def rules(listeners: Sequence[DnsListener], outside_links: Sequence[str]) -> dic
             add(table, "OUTPUT", f"-d {address} {query} {take}")
         if not listener.tracked:
             add("raw", "OUTPUT", f"{reply} -j CT --notrack")
-        # In this table no other program's ACCEPT comes first. A query that was sent on never gets here.
+        # Drop queries from the LAN. This is in mangle, where no other program's ACCEPT comes first. A query
+        # that was translated to one of kube-dns's pods is forwarded, and never meets these rules.
         for port in sorted({DNS_PORT, listener.port}):
-            add(
-                "mangle",
-                "INPUT",
-                *(f"-d {address} -i {link} {protocol} --dport {port} -j DROP" for link in outside),
-            )
+            drops = (f"-d {address} -i {link} {protocol} --dport {port} -j DROP" for link in outside)
+            add("mangle", "INPUT", *drops)
         # Untracked packets match no firewall's rule for established flows.
         add("filter", "INPUT", f"-d {address} {protocol} --dport {listener.port} -j ACCEPT")
         add("filter", "OUTPUT", f"{reply} -j ACCEPT")

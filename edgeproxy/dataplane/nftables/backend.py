@@ -32,7 +32,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
-from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.cluster.records import FAMILIES, Family, socket_family
 from edgeproxy.dataplane.backend import Backend, BackendError
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import Change, Frontend, HostRules, Vip
@@ -58,7 +58,7 @@ class NftablesBackend:
         self, family: Family, nft: Nft, writer: sets.ElementWriter, foreign: ForeignChanges, marks: Marks
     ) -> None:
         self._family, self._marks = family, marks
-        self._domain = _domain(family)
+        self._domain = socket_family(family)
         self._nft, self._writer, self._foreign = nft, writer, foreign
         self._watched: set[str] = set()
         self._live = self._generation(0)
@@ -255,9 +255,5 @@ def remove_tables(family: Family) -> list[str]:
         requests.generation()
     except BackendError:
         return []  # This kernel has no nftables.
-    removed = (table for table in _TABLES if requests.delete_table(_domain(family), table))
+    removed = (table for table in _TABLES if requests.delete_table(socket_family(family), table))
     return [f"nftables table {layout.nft_family(family)} {table}" for table in removed]
-
-
-def _domain(family: Family) -> int:
-    return socket.AF_INET6 if family == 6 else socket.AF_INET

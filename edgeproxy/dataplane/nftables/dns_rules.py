@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from edgeproxy.cluster.records import with_port
 from edgeproxy.dataplane.model import CHECK_PORTS, DnsListener
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
@@ -64,8 +65,8 @@ def _to(ip: str, listener: DnsListener) -> str:
 
 def _take(listener: DnsListener) -> str:
     """A translation that changes nothing still keeps the Services' rules from making theirs."""
-    host = f"[{listener.vip.address}]" if listener.vip.family == 6 else listener.vip.address
-    return f"dnat to {host}:{listener.filtered_port}" if listener.tracked else "notrack accept"
+    destination = with_port(listener.vip.address, listener.filtered_port)
+    return f"dnat to {destination}" if listener.tracked else "notrack accept"
 
 
 def _take_from_pods(ip: str, listener: DnsListener) -> list[str]:

@@ -4,19 +4,17 @@ The kernel announces every change, and our own may be a hundred thousand message
 those before they leave the kernel.
 """
 
-import ctypes
 import errno
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.nftables.requests import CHAIN_NAME, NETLINK_NETFILTER, TABLE_NAME, name_in
 from edgeproxy.host import netlink
+from edgeproxy.host.socket_options import attach_filter, set_buffer_size
 
 _NFNLGRP_NFTABLES = 7
-_SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
 _BUFFER_BYTES = 2 << 20  # Holds a busy half second of kube-proxy's or a network plugin's changes.
 
 
@@ -59,9 +57,9 @@ class ForeignChanges:
 def _subscribe(touch: Callable[[str], object], element_port: int) -> socket.socket:
     events = netlink.open_socket(NETLINK_NETFILTER)
     events.setblocking(False)
-    with suppress(PermissionError):  # In a user namespace.
-        events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    set_buffer_size(events, socket.SO_RCVBUF, _BUFFER_BYTES)
     events.bind((0, 1 << _NFNLGRP_NFTABLES - 1))
+    # libnftables does not tell its socket's port. So make a change through it, and read the event's port.
     marker = f"marker-{events.getsockname()[0]}"
     touch(marker)
     library_ports = {event.port for event in _events(events) if name_in(event.body, CHAIN_NAME) == marker}
@@ -77,14 +75,6 @@ def _events(events: socket.socket) -> Iterator[netlink.Message]:
 
 def _ignore(events: socket.socket, ports: list[int]) -> None:
     instructions = [(0x20, 0, 0, 12)]  # Load nlmsg_pid, which classic BPF reads as big-endian.
-    for port in ports:
-        instructions += [
-            (0x15, 0, 1, socket.htonl(port)),
-            (0x06, 0, 0, 0),
-        ]  # If it is ours, drop the message.
-    instructions.append((0x06, 0, 0, 0xFFFFFFFF))  # Else keep all of it.
-    program = b"".join(struct.pack("=HBBI", *each) for each in instructions)
-    buffer = ctypes.create_string_buffer(program)
-    events.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(instructions), ctypes.addressof(buffer))
-    )
+    for port in ports:  # If it is ours, drop the message.
+        instructions += [(0x15, 0, 1, socket.htonl(port)), (0x06, 0, 0, 0)]
+    attach_filter(events, [*instructions, (0x06, 0, 0, 0xFFFFFFFF)])  # Else keep all of it.

@@ -8,12 +8,12 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.nftables.elements import ElementKey, Transaction, Value
 from edgeproxy.host import netlink
+from edgeproxy.host.socket_options import set_buffer_size
 
 # linux/netfilter/nf_tables.h
 _ADD, _GET, _DELETE = (requests.SUBSYSTEM << 8 | each for each in (12, 13, 14))
@@ -26,7 +26,6 @@ _NESTED = 0x8000
 _ERROR, _DONE = 2, 3
 
 _PER_MESSAGE = 256  # Elements. A message's list of them must stay under 64 KiB.
-_SO_SNDBUFFORCE = 32
 _SEND_BYTES = 8 << 20  # A transaction is one datagram. Only a long list of source ranges makes a large one.
 _ATTRIBUTE = struct.Struct("HH")
 
@@ -41,9 +40,7 @@ class ElementWriter:
         except OSError as error:
             raise BackendError(f"nftables does not answer: {error.strerror}") from error
         self._socket.setblocking(False)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BYTES)
-        with suppress(PermissionError):  # In a user namespace.
-            self._socket.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _SEND_BYTES)
+        set_buffer_size(self._socket, socket.SO_SNDBUF, _SEND_BYTES)
         self.port: int = self._socket.getsockname()[0]
 
     def change(self, domain: int, table: str, transaction: Transaction, *, dry: bool = False) -> None:

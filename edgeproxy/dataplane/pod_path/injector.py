@@ -6,9 +6,7 @@ it meets the same rules, with the same link name. A packet socket then sees what
 """
 
 import asyncio
-import ctypes
 import socket
-import struct
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
@@ -18,11 +16,11 @@ from edgeproxy.dataplane.pod_path.entrances import Entrance
 from edgeproxy.dataplane.pod_path.packets import Packet, parse
 from edgeproxy.host import links, tc
 from edgeproxy.host.netlink import NEIGHBOUR, Netlink
+from edgeproxy.host.socket_options import attach_filter
 from edgeproxy.runtime.tasks import in_thread
 
 _ANY_PROTOCOL, _ETHER_TYPES = 3, {4: 0x0800, 6: 0x86DD}
 _SENDER = b"\2\0edge"  # The frames' source: a locally administered MAC address.
-_SO_ATTACH_FILTER = 26
 _SNAP_BYTES = 256
 
 
@@ -44,7 +42,9 @@ class Injector:
         self._filter = tc.Filter(link, tc.EGRESS)
         self._filter.delete(self._kernel)  # That of an agent that was killed.
         self._sender = undo.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0))
-        self._tap = undo.enter_context(_open_tap(watch))
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        self._tap = undo.enter_context(socket.socket(socket.AF_PACKET, kind, socket.htons(_ANY_PROTOCOL)))
+        attach_filter(self._tap, _tap_filter(watch))
         self.sources = self._choose_sources(entrances, undo)
 
     async def send(self, packets: Mapping[Entrance, Iterable[bytes]]) -> None:
@@ -114,9 +114,9 @@ def _still_there(entrance: Entrance) -> bool:
     return entrance.link_index in dict(socket.if_nameindex())
 
 
-def _open_tap(watch: Watch) -> socket.socket:
-    """It hears every link, so the kernel must sort out the rest of the node's traffic."""
-    program = (
+def _tap_filter(watch: Watch) -> tuple[tuple[int, int, int, int], ...]:
+    """The packet socket hears every link, so the kernel must leave out the rest of the node's traffic."""
+    return (
         (0x20, 0, 0, 0xFFFFF004),  # Load the packet's type.
         (0x15, 0, 10, socket.PACKET_OUTGOING),
         (0x30, 0, 0, 0),  # Load the IP version,
@@ -131,15 +131,3 @@ def _open_tap(watch: Watch) -> socket.socket:
         (0x16, 0, 0, 0),  # Keep that much of it,
         (0x06, 0, 0, 0),  # or none.
     )
-    buffer = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *each) for each in program))
-    tap = socket.socket(
-        socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, socket.htons(_ANY_PROTOCOL)
-    )
-    try:
-        tap.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(buffer))
-        )
-    except OSError:
-        tap.close()
-        raise
-    return tap

@@ -12,10 +12,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import family_of
+from edgeproxy.cluster.records import family_of, socket_family
 from edgeproxy.site import filters
 from edgeproxy.site.gateway.placement import Reach
-from edgeproxy.site.ip import socket_family
 from edgeproxy.site.members import Member
 
 _VRRP, _IP_PKTINFO = 112, 8

@@ -11,8 +11,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from weakref import WeakSet, WeakValueDictionary
 
-from edgeproxy.cluster.records import Family, family_of
-from edgeproxy.site import filters, ip
+from edgeproxy.cluster.records import Family, family_of, socket_family
+from edgeproxy.site import filters
 from edgeproxy.site.probes import Outcome, Outcomes, Probe
 from edgeproxy.site.probing import packets
 from edgeproxy.site.routes import Route
@@ -126,7 +126,7 @@ class Wire:
         with a reset of its own, which takes no hop and would go to the wrong pod.
         """
         if (family, mark) not in self._guards:
-            guard = socket.socket(ip.socket_family(family), socket.SOCK_STREAM)
+            guard = socket.socket(socket_family(family), socket.SOCK_STREAM)
             filters.accept_nothing(guard)
             guard.listen(0)
             self._guards[family, mark] = guard, guard.getsockname()[1]
@@ -141,7 +141,7 @@ class Wire:
                 "echo": (icmp, {0: packets.ECHO_REPLY[family] << 8, 4: self._tag}),
                 "errors": (icmp, {0: int.from_bytes(packets.NO_NEIGHBOUR[family])}),
             }[kind]
-            sock = socket.socket(ip.socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
+            sock = socket.socket(socket_family(family), socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
             filters.accept_only(sock, words, after_ipv4_header=family == 4)
             if family == 6:  # No link has the tunnel address.
                 with suppress(OSError):  # Before Linux 4.15, probes outside the tunnel still work.
@@ -162,6 +162,6 @@ def _flags(probe: Probe) -> int:
 
 
 def _source_towards(address: str) -> str:
-    with socket.socket(ip.socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
+    with socket.socket(socket_family(family_of(address)), socket.SOCK_DGRAM) as sock:
         sock.connect((address, 9))  # This only looks up the route.
         return str(sock.getsockname()[0])

@@ -7,8 +7,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import family_of
-from edgeproxy.site.ip import socket_family
+from edgeproxy.cluster.records import family_of, socket_family
 
 OWNER = 93  # The `protocol` of our routes and rules. It is unassigned in linux/rtnetlink.h.
 FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.

@@ -16,10 +16,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.cluster.records import Family, family_of, socket_family
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
-from edgeproxy.site.ip import socket_family
 from edgeproxy.site.members import Member
 from edgeproxy.site.tunnel import entries
 from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, Entry, Rule

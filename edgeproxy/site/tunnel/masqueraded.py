@@ -9,13 +9,13 @@ import asyncio
 import struct
 from contextlib import suppress
 
-from edgeproxy.cluster.records import family_of
+from edgeproxy.cluster.records import family_of, socket_family
 from edgeproxy.dataplane.nftables.requests import NETLINK_NETFILTER
 from edgeproxy.host import netlink
 from edgeproxy.host.links import address_body, read_addresses
 from edgeproxy.host.netlink import ACK, ADDRESS, CREATE, DUMP, EXCLUSIVE, Netlink, pack, unpack
 from edgeproxy.runtime.tasks import in_thread
-from edgeproxy.site.ip import packed, socket_family
+from edgeproxy.site.ip import packed
 
 _LOOK_SECONDS = 1.5  # A flow's timeout is given in whole seconds.
 _RELEASED_HOP_FLAG = (0x1000).to_bytes(4)

@@ -10,14 +10,13 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.cluster.records import FAMILIES, Family, socket_family
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.host import netlink
 from edgeproxy.host.links import delete_link, index_of
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, RULE, Netlink
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread
-from edgeproxy.site.ip import socket_family
 from edgeproxy.site.tunnel import entries, priorities, routing, vxlan
 from edgeproxy.site.tunnel.entries import Entry
 from edgeproxy.site.tunnel.layout import DIRECT_VNI, RELAY_LINK, RELAY_VNI, Layout, wanted
