@@ -29,6 +29,7 @@ class Link(Struct, frozen=True):
     gateway_addresses: tuple[str, ...] = ()  # Those of `addresses` that this node only holds for its group.
     host_routes: tuple[str, ...] = ()  # Of a pod's link: the single addresses that are routed straight to it.
     local_routes: tuple[str, ...] = ()  # Addresses that a route alone makes this node's.
+    peer_is_elsewhere: bool = False  # Of a veth: its other end is in another network namespace.
 
 
 class HostFacts(Struct, frozen=True):

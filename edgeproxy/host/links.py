@@ -33,6 +33,7 @@ from edgeproxy.host.netlink import (
 IFF_UP, _IFF_RUNNING, _ARPHRD_ETHER = 0x1, 0x40, 1
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_MASTER, _IFLA_LINKINFO = 1, 3, 4, 10, 18
 _IFLA_STATS64, _IFLA_AF_SPEC, _IFLA_INFO_KIND, _IFLA_INET_CONF = 23, 26, 1, 1
+_IFLA_LINK_NETNSID = 37
 # linux/if_addr.h and neighbour.h
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_RT_PRIORITY, _IFA_F_SECONDARY = 1, 2, 9, 1
 _NDA_DST, _NDA_LLADDR, _NUD_STALE, _NUD_NOARP = 1, 2, 0x4, 0x40
@@ -167,6 +168,7 @@ def read_facts() -> HostFacts:
                 gateway_addresses=tuple(each.address for each in own if each.is_gateway),
                 host_routes=tuple(each.address for each in hosts if not each.local),
                 local_routes=tuple(each.address for each in hosts if each.local),
+                peer_is_elsewhere=_IFLA_LINK_NETNSID in attributes,
             )
         )
     return HostFacts(tuple(links))

@@ -30,6 +30,8 @@ def clients_of(facts: HostFacts, open_paths: Iterable[tuple[Entrance, str]]) -> 
         for link in (
             (each for each in facts.links if each.master == gateway.index) if is_bridge else [gateway]
         ):
-            if link.kind == "veth":
+            if (
+                link.kind == "veth" and link.peer_is_elsewhere
+            ):  # Replies are put straight into that namespace.
                 clients.add(Client(link.index, address, gateway.mac, min(link.mtu, gateway.mtu)))
     return clients

@@ -11,11 +11,12 @@ from edgeproxy.dns.services import TTL
 from edgeproxy.kernel_dns.entries import Entry
 
 FIRST = bytes(4)  # The key of a map that has one element.
+SHORT_NAME_SIZE = 72  # A longer name goes in the map `long_names`.
 
 _NAME_SIZE, _MAX_RECORDS_SIZE, _MAX_TIMED_RECORDS = 152, 1216, 16
 _LOOK_FURTHER, _NODATA, _NXDOMAIN, _ONE_RECORD = range(4)
 
-_STATE = struct.Struct("=Q?B54s")
+_STATE = struct.Struct("=Q56sB?")
 _CLIENT_KEY, _CLIENT = struct.Struct("=I16s"), struct.Struct("=6sH")
 _NAME = struct.Struct("=4B16s28s")
 _QUESTION = struct.Struct(f"={_NAME_SIZE}sH??")
@@ -78,7 +79,7 @@ def answer_value(name: bytes, question: Question, answer: Answer, expires: float
 def state_value(expires: float, may_deny: bool, origin: Name, denial: Answer) -> bytes:
     zone = name_key(origin) or b""
     soa = _reply(zone, Question(origin, m.A), denial).body[_BODY_HEADER + len(zone) + 4 :]
-    return _STATE.pack(_nanoseconds(expires), may_deny, len(zone), soa)
+    return _STATE.pack(_nanoseconds(expires), soa, len(zone), may_deny)
 
 
 def client_key(link: int, dns_address: str) -> bytes:

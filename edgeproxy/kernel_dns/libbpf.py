@@ -16,6 +16,7 @@ _SIGNATURES = {  # The result, and then the arguments.
     "bpf_object__next_program": (c_void_p, c_void_p, c_void_p),
     "bpf_object__find_map_by_name": (c_void_p, c_void_p, c_char_p),
     "bpf_program__set_log_buf": (c_int, c_void_p, c_void_p, c_size_t),
+    "bpf_program__set_log_level": (c_int, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
     "bpf_map__fd": (c_int, c_void_p),
     "bpf_map__key_size": (c_int, c_void_p),
@@ -24,7 +25,7 @@ _SIGNATURES = {  # The result, and then the arguments.
     "bpf_map_update_elem": (c_int, c_int, c_char_p, c_char_p, ctypes.c_uint64),
     "bpf_map_delete_elem": (c_int, c_int, c_char_p),
 }
-_LOG_BYTES = 1 << 16
+_LOG_BYTES, _LOG_STATS = 1 << 16, 4  # At that level the verifier does not list each instruction.
 
 
 @cache
@@ -74,10 +75,11 @@ class Program:
         program = bpf.bpf_object__next_program(self._handle, None)
         log = ctypes.create_string_buffer(_LOG_BYTES)
         bpf.bpf_program__set_log_buf(program, log, _LOG_BYTES)
+        bpf.bpf_program__set_log_level(program, _LOG_STATS)
         if code := -bpf.bpf_object__load(self._handle):
             self.close()
-            # The verifier ends with its objection and a line of statistics.
-            objection = log.value.decode(errors="replace").splitlines()[-2:-1]
+            # The verifier ends with its objection, and three lines of statistics.
+            objection = log.value.decode(errors="replace").splitlines()[-4:-3]
             raise OSError(code, ": ".join((os.strerror(code), *objection)))
         self.descriptor: int = bpf.bpf_program__fd(program)
 

@@ -17,7 +17,7 @@ from edgeproxy.dns.services import EMPTY, addresses_answer
 from edgeproxy.dns.zone import Zone
 from edgeproxy.kernel_dns import entries, layout
 from edgeproxy.kernel_dns.entries import LEFT_TO_PYTHON, Entries, Entry
-from edgeproxy.kernel_dns.libbpf import Program
+from edgeproxy.kernel_dns.libbpf import Map, Program
 from edgeproxy.scope.choice import ScopedService
 from edgeproxy.scope.view import ViewReader
 
@@ -30,7 +30,8 @@ class Mirror:
     def __init__(self, program: Program, view: ViewReader, zone: Zone, lease: float) -> None:
         self.failure = ""  # Why some names are not in the map.
         self._view, self._zone, self._lease = view, zone, lease
-        self._state, self._names, self._answers = map(program.map, ("state", "names", "answers"))
+        self._state, self._answers = program.map("state"), program.map("answers")
+        self._names, self._long_names = program.map("names"), program.map("long_names")
         self._dirty: set[Key] = {_APEX, *view.store.namespaces, *view.services}
         self._failed: set[Key] = set()
         self._below: dict[Key, Entries] = {}  # What was written, for the Services that have pods' names.
@@ -143,7 +144,7 @@ class Mirror:
                 except OSError as error:
                     is_whole, self.failure = False, error.strerror or str(error)
                     self._set_failed(key, True)
-                    self._names.discard(layout.name_key(name + self._zone.origin) or b"")
+                    self._discard(layout.name_key(name + self._zone.origin) or b"")
                 yield
         if key[0] and len(wanted) > 1:
             self._below[key] = wanted
@@ -172,9 +173,15 @@ class Mirror:
             if len(answers[-1].records) > 1 or (wire, qtype) in self._stored:
                 self._store(wire, Question(name, qtype), answers[-1])
         if entry:
-            self._names.put(wire, layout.name_value(entry, *answers))
+            self._map_of(wire).put(wire, layout.name_value(entry, *answers))
         else:
-            self._names.discard(wire)
+            self._discard(wire)
+
+    def _discard(self, wire: bytes) -> None:
+        self._map_of(wire).discard(wire)
+
+    def _map_of(self, wire: bytes) -> Map:
+        return self._names if len(wire) <= layout.SHORT_NAME_SIZE else self._long_names
 
     def _store(self, wire: bytes, question: Question, answer: Answer) -> None:
         """An answer that is too large, or finds no room, is left to Python."""

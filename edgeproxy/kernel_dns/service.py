@@ -197,15 +197,13 @@ class KernelDns:
         return wanted
 
     async def _attach(self, links: set[int], program: Program, name: str) -> None:
-        if not links:
-            return
-        failures = await in_thread(filters.attach, links, program.descriptor, name)
+        failures = await in_thread(filters.attach, links, program.descriptor, name) if links else {}
         self.links = (self.links | links) - failures.keys()
         lacking = [each for each in failures.values() if each.errno in _KERNEL_LACKS_IT]
         if lacking and not self.links:
             self._give_up("this kernel lacks tc's clsact qdisc or bpf filter")
             return
-        self.why_off = ""
+        self.why_off = "" if self.links else self.why_off
         names = {each.index: each.name for each in self._host.facts.links}
         causes = ", ".join(f"{names.get(link)} ({error.strerror})" for link, error in [*failures.items()][:3])
         message = f"cannot add its filter to {causes}, so the agent answers the pods there"

@@ -46,6 +46,8 @@ def run_demo(release, image):
     if not all(map(Path.exists, folders.values())):
         sys.exit(f"first run: make image ARCHITECTURES={image}")
     env = {"PATH": "/opt/edgeproxy/bin:/usr/sbin:/usr/bin"}
+    if image != "armv7":
+        env["EDGEPROXY_DNS_KERNEL"] = "on"  # The demo then fails if the eBPF program does not load.
     return guest.run(release, _ARCHITECTURES[image], folders, "edgeproxy demo", env, _limit())
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.netns import Process
-from edgeproxy.lab.network import CLOUD_ADDRESS
+from edgeproxy.lab.network import CLOUD_ADDRESS, Host
 from edgeproxy.lab.traffic import ask as call
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import release
@@ -70,10 +70,18 @@ def test_pods_are_answered_with_the_charts_capabilities_and_then_with_no_agent(s
             "db", [{"addresses": [f"10.1.0.{n}"], "hostname": f"db-{n}"} for n in range(3)]
         ),
     )
-    # Without offloading, the pod sends whole checksums, and the kernel makes and checks the reply's.
+    # Checksums are really made and checked only where offloading is off. One pod sends whole ones. Behind
+    # the other is a guest, whose replies have their checksums completed on the way to it.
     routed.run("ethtool", "--offload", "eth0", "tx", "off", "rx", "off")
-    node.run("ethtool", "--offload", pod.port, "tx", "off")
-    pod.run("ethtool", "--offload", "eth0", "rx", "off")
+    pod.sysctl({"net.ipv4.ip_forward": 1, "net.ipv6.conf.all.forwarding": 1})
+    pod.ip(
+        "link add inner up type bridge",
+        "address add 172.20.0.1/24 dev inner",
+        "address add fd20::1/64 dev inner nodad",
+    )
+    guest = Host(shop.lab, "guest", pod, "inner", ("172.20.0.", "fd20::"), 2)
+    pod.run("ethtool", "--offload", guest.port, "tx", "off")
+    guest.run("ethtool", "--offload", "eth0", "rx", "off")
     with closing(Upstream(shop.lab.cloud, CLOUD_ADDRESS, records={("example.com", "A"): ["192.0.2.1"]})):
         flags = (f"--upstream={CLOUD_ADDRESS}", f"--dns-address={DNS}", f"--dns-address={DNS6}")
         agent = shop.start_confined(f"{CHART_CAPABILITIES},+bpf", "--dns-kernel=on", *flags)
@@ -98,7 +106,7 @@ def test_pods_are_answered_with_the_charts_capabilities_and_then_with_no_agent(s
         f"example.com.{SVC}": "NXDOMAIN",
         "example.com": ["192.0.2.1"],
     }
-    for client in (pod, routed):
+    for client in (pod, routed, guest):
         for address in (DNS, DNS6, KUBE_DNS, KUBE_DNS6):
             assert {name: ask(client, address, name) for name in expected} == expected
     outsider = shop.site.outsider("laptop")

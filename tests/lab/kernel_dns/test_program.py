@@ -256,6 +256,18 @@ def test_what_is_answered_in_the_kernel_and_what_goes_on(both):
 
 
 @needs_root
+def test_names_of_every_length_are_found_up_to_the_longest(both):
+    pods = [Endpoint(f"10.1.0.{size}", "here", hostname="p" * size) for size in range(1, 64)]
+    for service in ("db", "d" * 63):
+        cluster = both(headless(service), slice_of(service, *pods))
+        for pod in pods:
+            name = f"{pod.hostname}.{service}.{SVC}"
+            assert cluster.kernel_says(name) == ([pod.address] if len(name) + 2 <= 152 else None)
+            assert cluster.kernel_says(f"x.{name}") == ("NXDOMAIN" if len(name) + 4 <= 152 else None)
+    assert [cluster.kernel_says("x." * count + "cluster.local") for count in (13, 14)] == ["NXDOMAIN", None]
+
+
+@needs_root
 def test_addresses_take_turns_and_a_reply_that_does_not_fit_is_left_to_python(both):
     cluster, name = both(headless("db"), slice_of("db", *many_addresses(50))), f"db.{SVC}"
     query = dns.message.make_query(name, "A", use_edns=0, payload=1232).to_wire()
