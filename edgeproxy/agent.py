@@ -44,18 +44,14 @@ class Agent:
             self.dataplane.progress,
             lambda: self.feed.status().reconnected_at,
         )
-        self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.kernel_dns, self.site)
+        self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.kernel_dns, self.site.status)
         candidate = handover.Candidate(
             self._write, self._listen, self.site.close, self._prepared, self._online
         )
         self.handover = handover.Handover(context, candidate, handover.Timings())
 
     def ready(self) -> bool:
-        return not self._waiting_for()
-
-    def _waiting_for(self) -> list[str]:
-        serves_dns = self.dns is None or (self.dns.listening and self.dataplane.dns.settled)
-        return ["rules"] * (not self.dataplane.programmed) + ["DNS"] * (not serves_dns)
+        return not self.admin.waiting_for()
 
     async def run(self) -> None:
         await self.dataplane.open()
@@ -76,7 +72,7 @@ class Agent:
         try:
             await run_together(jobs)
         finally:
-            self.context.sockets.close()  # Replies that are still owed go through duplicates.
+            self.context.sockets.close()  # DNS sends its last replies through its own duplicates of these.
             if self.dns:
                 await self.dns.close()
 
@@ -96,7 +92,7 @@ class Agent:
         await run_together(jobs | ({"dns": self.dns.run()} if self.dns else {}))
 
     async def _keep_cache(self) -> None:
-        await self.dataplane.progress.tried.wait()  # The first rules matter more, and need the interpreter.
+        await self.dataplane.progress.tried.wait()  # Saving would slow the first rules down.
         await self.feed.keep_cache()
 
     def _prepared(self) -> bool:
@@ -107,12 +103,12 @@ class Agent:
         return status.connected and not status.from_cache
 
     def _live(self) -> bool:
-        """On probation the agent judges itself, and knows a slow processor from a fault."""
+        """Always true on probation, when `_start_up` decides: it can tell a slow processor from a fault."""
         return self.dataplane.healthy or self.handover.can_give_back
 
     async def _follow_source(self) -> None:
         if self.feed.load_cache():
-            # The site needs its rules back more than it needs news.
+            # Write the cached state's rules first. Listing the cluster would compete for the processor.
             deadline = time.monotonic() + _RULES_FIRST_SECONDS
             while time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
@@ -122,13 +118,13 @@ class Agent:
 
     async def _start_up(self, timings: probation.Timings) -> None:
         trial = None
-        while waiting_for := self._waiting_for():
+        while waiting_for := self.admin.waiting_for():
             if self.handover.on_probation:
                 clocks = asyncio.get_running_loop().time(), time.process_time()
                 trial = trial or probation.Probation(timings, *clocks)
                 writing = self.dataplane.stuck_seconds() > 0
                 cause = trial.look(*clocks, waiting_for, self.context.problems, writing)
-                if cause and self.handover.can_give_back:  # With nobody to lead instead, it keeps trying.
+                if cause and self.handover.can_give_back:  # With no standby to take over, it keeps trying.
                     raise FatalError(f"took over but cannot serve, so the old agent leads again: {cause}")
             await asyncio.sleep(timings.look)
         self.handover.on_probation = False

@@ -19,7 +19,7 @@ _MAX_MESSAGE = 1024
 
 
 class EventBudget:
-    """Decides which mistake to tell next. It remembers no more than the problems that stand."""
+    """A token bucket that picks the next mistake to report. It forgets those that have been mended."""
 
     def __init__(self, now: float) -> None:
         self._tokens, self._counted_at = float(BURST), now

@@ -19,7 +19,7 @@ def path_to(found: Findings, node: str) -> str | None:
 
 
 def bearing_on(view: ViewReader, service: Key, now: float) -> Iterator[FindingReport]:
-    """Only what differs from the cluster's word: a member that simply answers is no news."""
+    """The findings about a Service that differ from what the cluster says."""
 
     def report(subject: str, finding: str, fact: Fact[Any]) -> FindingReport:
         return FindingReport(subject, finding, fact.origin.value, now - fact.since)

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import get_args
 
-from msgspec import Struct
-
 from edgeproxy.admin import exposition
 from edgeproxy.admin.exposition import Metric
 from edgeproxy.admin.reports import State, Status
@@ -18,22 +16,13 @@ from edgeproxy.site.status import Liveness, Path, SiteStatus
 _Values = Mapping[tuple[str, ...], float]
 
 
-class Snapshot(Struct):
-    status: Status
-    degraded: list[tuple[str, State]]
-    dataplane: Dataplane
-    dns: DnsStats | None
-
-
-def render(snapshot: Snapshot) -> bytes:
-    return exposition.render(_collect(snapshot))
-
-
-def _collect(snapshot: Snapshot) -> Iterator[Metric]:
-    yield from _agent(snapshot.status, snapshot.degraded)
-    yield from _rules(snapshot.dataplane)
-    yield from _dns(snapshot.dns, snapshot.status) if snapshot.dns else ()
-    yield from _site(snapshot.status.site) if snapshot.status.site else ()
+def collect(
+    status: Status, degraded: list[tuple[str, State]], dataplane: Dataplane, dns: DnsStats | None
+) -> Iterator[Metric]:
+    yield from _agent(status, degraded)
+    yield from _rules(dataplane)
+    yield from _dns(dns, status) if dns else ()
+    yield from _site(status.site) if status.site else ()
     yield from exposition.process_metrics()
 
 

@@ -9,20 +9,23 @@ from typing import get_args
 from msgspec import Struct
 
 from edgeproxy.admin import findings, verdicts
-from edgeproxy.admin.doctor.evidence import AddressCensus, ClusterEvidence
+from edgeproxy.admin.doctor.evidence import ClusterEvidence
 from edgeproxy.admin.reports import EndpointVerdict, Explanation, ServiceList, ServiceSummary, State
-from edgeproxy.cluster.records import Key
+from edgeproxy.cluster.records import Key, family_of
 from edgeproxy.dataplane.frontends import NodeSetup, frontends_for, setup_of, why_left_alone
 from edgeproxy.dataplane.model import Frontend
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.dns_addresses import KUBE_DNS
+from edgeproxy.scope.tiers import format_tiers
 
 MAX_NAMED_SERVICES = 100  # In the metrics, where each name is a time series on every node.
+_MAX_REPEATS = 3  # Repeated pod addresses that the doctor names: enough to show the pattern.
 _BATCH = 40  # Services between turns of the loop: a few milliseconds, so that DNS stays prompt.
 
 
-class Census(Struct):
+class ServiceCounts(Struct):
     by_state: dict[State, int]
     degraded: list[tuple[str, State]]  # Annotated Services that their first tier does not serve.
 
@@ -34,7 +37,7 @@ class Reporter:
 
     async def services(self) -> ServiceList:
         self._require_state()
-        setup, summaries = setup_of(self._context.config, self._context.view), []
+        setup, summaries = self._setup(), []
         async for scoped in self._each_service():
             judged = verdicts.judge_endpoints(self._view, scoped, self._frontends(scoped, setup))
             summaries.append(self._summary(scoped, judged, setup))
@@ -44,11 +47,7 @@ class Reporter:
         from edgeproxy.dns.explain import answers_for  # An agent under --no-dns need not carry the zone.
 
         self._require_state()
-        view, config, setup = (
-            self._view,
-            self._context.config,
-            setup_of(self._context.config, self._context.view),
-        )
+        view, config, setup = self._view, self._context.config, self._setup()
         if (scoped := view.services.get(key)) is None:
             raise FatalError(self._why_missing(key))
         frontends = self._frontends(scoped, setup)
@@ -67,8 +66,8 @@ class Reporter:
             findings=tuple(findings.bearing_on(view, key, time.monotonic())),
         )
 
-    async def census(self) -> Census:
-        dns_addresses = setup_of(self._context.config, self._context.view).dns_addresses
+    async def count_services(self) -> ServiceCounts:
+        dns_addresses = self._setup().dns_addresses
         counts: Counter[State] = Counter()
         degraded: list[tuple[str, State]] = []
         async for scoped in self._each_service():
@@ -76,15 +75,37 @@ class Reporter:
             counts[state] += 1
             if scoped.scope.annotated and state in ("fallback", "out-of-scope"):
                 degraded.append(("/".join(scoped.service.key), state))
-        return Census({state: counts[state] for state in get_args(State)}, degraded[:MAX_NAMED_SERVICES])
+        return ServiceCounts(
+            {state: counts[state] for state in get_args(State)}, degraded[:MAX_NAMED_SERVICES]
+        )
 
     async def cluster_evidence(self) -> ClusterEvidence | None:
         if not self._view.complete:
             return None
-        census = AddressCensus(self._view)
+        store, cluster_ip = self._view.store, ""
+        first_node: dict[str, str] = {}
+        repeated: dict[str, tuple[str, ...]] = {}
         async for scoped in self._each_service():
-            census.count(scoped.service.key)
-        return census.evidence(setup_of(self._context.config, self._context.view).dns_addresses)
+            if not cluster_ip and scoped.service.key != KUBE_DNS:
+                cluster_ip = next((each for each in scoped.service.cluster_ips if family_of(each) == 4), "")
+            for owner in store.slices_of(scoped.service.key):
+                for endpoint in owner.endpoints:
+                    if endpoint.node and endpoint.ready and not endpoint.terminating:
+                        first = first_node.setdefault(endpoint.address, endpoint.node)
+                        if first != endpoint.node and len(repeated) < _MAX_REPEATS:
+                            repeated[endpoint.address] = tuple(sorted((first, endpoint.node)))
+        node = store.own_node
+        return ClusterEvidence(
+            node_found=node is not None,
+            group=self._view.here.group,
+            has_ipv6_pods=node is not None and 6 in map(family_of, node.pod_cidrs),
+            dns_addresses=self._setup().dns_addresses,
+            repeated=repeated,
+            cluster_ip=cluster_ip,
+        )
+
+    def _setup(self) -> NodeSetup:
+        return setup_of(self._context.config, self._view)
 
     async def _each_service(self) -> AsyncIterator[ScopedService]:
         for index, key in enumerate(sorted(self._view.services)):
@@ -101,13 +122,17 @@ class Reporter:
     def _summary(
         self, scoped: ScopedService, judged: list[EndpointVerdict], setup: NodeSetup
     ) -> ServiceSummary:
-        state = verdicts.state_of(self._view, scoped, setup.dns_addresses)
-        return verdicts.summarise(scoped, state, judged, self._left_alone(scoped, setup))
-
-    def _left_alone(self, scoped: ScopedService, setup: NodeSetup) -> str | None:
-        if not scoped.service.cluster_ips:
-            return None  # It is only a name, which no proxy would program.
-        return why_left_alone(scoped, setup)
+        tier = scoped.winning_tier()
+        return ServiceSummary(
+            *scoped.service.key,
+            scope=format_tiers(scoped.scope.tiers),
+            state=verdicts.state_of(self._view, scoped, setup.dns_addresses),
+            tier=str(tier) if tier else None,
+            kept=sum(verdict.kept for verdict in judged),
+            total=len(judged),
+            # Without a ClusterIP it is only a name, which no proxy would program.
+            left_alone=why_left_alone(scoped, setup) if scoped.service.cluster_ips else None,
+        )
 
     def _require_state(self) -> None:
         if not self._view.complete:

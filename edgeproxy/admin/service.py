@@ -1,13 +1,10 @@
-"""The agent's face to operators: two HTTP ports, the local socket, and Events."""
-
-from __future__ import annotations
+"""Serves operators: two HTTP ports, the local socket, and Events."""
 
 import asyncio
 import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -17,21 +14,19 @@ from edgeproxy.admin.doctor.evidence import AgentEvidence
 from edgeproxy.admin.events import Events
 from edgeproxy.admin.local_socket import Question
 from edgeproxy.admin.mistakes import report_unreadable_scopes
-from edgeproxy.admin.reporter import Census, Reporter
+from edgeproxy.admin.reporter import Reporter, ServiceCounts
 from edgeproxy.admin.reports import Explanation, KernelDnsReport, ProblemReport, SourceReport, Status
 from edgeproxy.cluster.records import KINDS, Key
 from edgeproxy.dataplane.frontends import setup_of
+from edgeproxy.dataplane.service import Dataplane
+from edgeproxy.dns.server import DnsServer
+from edgeproxy.kernel_dns.service import KernelDns
 from edgeproxy.runtime import http
 from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import run_together
-
-if TYPE_CHECKING:
-    from edgeproxy.dataplane.service import Dataplane
-    from edgeproxy.dns.server import DnsServer
-    from edgeproxy.kernel_dns.service import KernelDns
-    from edgeproxy.site.service import Site
-    from edgeproxy.sources.feed import Feed
+from edgeproxy.site.status import SiteStatus
+from edgeproxy.sources.feed import Feed
 
 RETRY_SECONDS = 2  # For a port that something else holds, as kube-proxy does during a migration.
 
@@ -46,10 +41,10 @@ class Admin:
         dataplane: Dataplane,
         dns: DnsServer | None,
         kernel_dns: KernelDns,
-        site: Site,
+        site_status: Callable[[], SiteStatus],
     ) -> None:
         self._context, self._feed, self._dataplane = context, feed, dataplane
-        self._dns, self._kernel_dns, self._site = dns, kernel_dns, site
+        self._dns, self._kernel_dns, self._site_status = dns, kernel_dns, site_status
         self._reporter = Reporter(context, dataplane.frontends_of)
         self._events = Events(
             context.config.node_name, context.problems, feed.create, lambda: feed.status().connected
@@ -94,7 +89,8 @@ class Admin:
                 self._context.problems.clear(reason, subject)
                 return listener
 
-    def _waiting_for(self) -> tuple[str, ...]:
+    def waiting_for(self) -> tuple[str, ...]:
+        """What keeps the agent from being ready."""
         done = {
             "cluster state": self._context.view.complete,
             "rules": self._dataplane.programmed,
@@ -105,9 +101,7 @@ class Admin:
     async def _health(self, path: str) -> http.Response:
         node, dataplane = self._context.store.own_node, self._dataplane
         eligible = node is not None and not node.draining
-        state = health.ProxyStatus(
-            dataplane.healthy, eligible, dataplane.stats.last_sync, self._waiting_for()
-        )
+        state = health.ProxyStatus(dataplane.healthy, eligible, dataplane.stats.last_sync, self.waiting_for())
         return health.respond(path, state, time.time())
 
     async def _metrics(self, path: str) -> http.Response:
@@ -116,15 +110,15 @@ class Admin:
         if path != "/metrics":
             return await self._health(path)
         async with self._one_scrape:
-            census = await self._reporter.census()
+            counts = await self._reporter.count_services()
             dns = self._dns.stats if self._dns else None
-            snapshot = metrics.Snapshot(self._status(census), census.degraded, self._dataplane, dns)
-            return http.Response(200, metrics.render(snapshot), exposition.CONTENT_TYPE)
+            collected = metrics.collect(self._status(counts), counts.degraded, self._dataplane, dns)
+            return http.Response(200, exposition.render(collected), exposition.CONTENT_TYPE)
 
     async def _answer(self, question: Question) -> object:
         match question.about:
             case "status":
-                return self._status(await self._reporter.census())
+                return self._status(await self._reporter.count_services())
             case "services":
                 return await self._reporter.services()
             case "explain":
@@ -137,29 +131,29 @@ class Admin:
                 problems = tuple(self._context.problems)
                 return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths)
 
-    def _status(self, census: Census) -> Status:
+    def _status(self, counts: ServiceCounts) -> Status:
         context, source, kernel = self._context, self._feed.status(), self._kernel_dns
         problems = sorted((each.reason, each.subject, each.message) for each in context.problems)
         return Status(
             version=__version__,
             node=context.config.node_name,
             group=context.view.here.group or None,
-            ready=not self._waiting_for(),
+            ready=not self.waiting_for(),
             source=SourceReport(
                 source.description, source.platform, source.connected, source.from_cache, source.age_seconds
             ),
             backend=self._dataplane.backend_name or None,
             dns_addresses=setup_of(context.config, context.view).dns_addresses,
             objects={kind.__name__: len(context.store.table(kind)) for kind in KINDS},
-            services=census.by_state,
-            site=self._site.status(),
+            services=counts.by_state,
+            site=self._site_status(),
             problems=[ProblemReport(*each) for each in problems],
             dns_kernel=KernelDnsReport(kernel.why_off or None, len(kernel.links), kernel.answered),
         )
 
     async def _explain(self, key: Key) -> Explanation:
         report = self._reporter.explain(key)
-        gateways = tuple(each for each in self._site.status().gateways if "/".join(key) in each.services)
+        gateways = tuple(each for each in self._site_status().gateways if "/".join(key) in each.services)
         agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
         in_kernel = self._kernel_dns.answers_for(key)
         return structs.replace(report, gateways=gateways, kernel_agrees=agrees, dns_in_kernel=in_kernel)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from edgeproxy.admin.findings import path_to
-from edgeproxy.admin.reports import EndpointVerdict, Route, ServiceSummary, State
+from edgeproxy.admin.reports import EndpointVerdict, Route, State
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
 from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
 from edgeproxy.scope.findings import EndpointId
-from edgeproxy.scope.tiers import Place, Reach, format_tiers
+from edgeproxy.scope.tiers import Place, Reach
 from edgeproxy.scope.view import ViewReader
 
 
@@ -28,27 +28,12 @@ def state_of(view: ViewReader, scoped: ScopedService, dns_addresses: tuple[str, 
     return "out-of-scope" if usable else "no-endpoints"
 
 
-def summarise(
-    scoped: ScopedService, state: State, verdicts: Sequence[EndpointVerdict], left_alone: str | None
-) -> ServiceSummary:
-    tier = scoped.winning_tier()
-    return ServiceSummary(
-        *scoped.service.key,
-        scope=format_tiers(scoped.scope.tiers),
-        state=state,
-        tier=str(tier) if tier else None,
-        kept=sum(verdict.kept for verdict in verdicts),
-        total=len(verdicts),
-        left_alone=left_alone,
-    )
-
-
 def judge_endpoints(
     view: ViewReader, scoped: ScopedService, frontends: Sequence[Frontend]
 ) -> list[EndpointVerdict]:
     """One verdict for each endpoint, however many slices list it.
 
-    Where there are frontends they have the last word, since traffic policies and hints apply after the scope.
+    If the Service has frontends, their targets decide: traffic policies and hints apply after the scope.
     """
     judge = _Judge(view, scoped, frontends)
     verdicts: dict[EndpointId, EndpointVerdict] = {}

@@ -1,12 +1,12 @@
 """`edgeproxy demo`."""
 
-import shutil
 import sys
 
 import click
 
 from edgeproxy.cli import flags
 from edgeproxy.lab import sandbox
+from edgeproxy.runtime import programs
 from edgeproxy.runtime.errors import FatalError
 
 
@@ -18,12 +18,10 @@ def demo(shell: bool) -> None:
     It all happens in private namespaces, which vanish when it ends.
     """
     if not sandbox.inside():
-        needed = {"ip": "iproute2", "nft": "nftables", "mount": "mount"} | (
-            {"curl": "curl", "dig": "dnsutils"} if shell else {}
-        )
-        if missing := [
-            package for tool, package in needed.items() if not shutil.which(tool, path=sandbox.search_path())
-        ]:
+        needed = {"ip": "iproute2", "nft": "nftables", "mount": "mount"}
+        if shell:
+            needed |= {"curl": "curl", "dig": "dnsutils"}
+        if missing := [package for tool, package in needed.items() if not programs.find(tool)]:
             raise FatalError(f"the demo needs system packages: sudo apt-get install {' '.join(missing)}")
         sandbox.reenter([sys.executable, "-m", "edgeproxy", "demo", *["--shell"] * shell])
     from edgeproxy.lab.demo import play

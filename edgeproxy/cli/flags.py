@@ -4,18 +4,28 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import click
+from msgspec import Struct
 
 from edgeproxy.cli import values
-from edgeproxy.cluster.names import GROUP_LABELS
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.runtime.config import MARK_MASK, STATE_DIR, Config, DnsConfig, ProxyConfig, SourceConfig
 from edgeproxy.scope.policy import Policy
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+_Config = TypeVar("_Config", bound=Struct)
 
+# Every other field of the configuration has its flag's name.
+_FLAG_OF_FIELD = {
+    "default_tiers": "default_scope",
+    "group_labels": "group_label",
+    "api_servers": "api_server",
+    "cluster_cidrs": "cluster_cidr",
+    "upstreams": "upstream",
+    "addresses": "dns_address",
+} | {name: f"dns_{name}" for name in ("records", "hosts", "log_queries", "conntrack", "kernel")}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _PATH = click.Path(path_type=Path)
 
@@ -149,8 +159,7 @@ dns = together(
     flag(
         "--dns-kernel",
         "Answer pods from an eBPF program. With on, the agent exits if it cannot.",
-        type=click.Choice(["auto", "on", "off"]),
-        default=DnsConfig().kernel,
+        **_choice("auto", "on", "off"),
     ),
 )
 
@@ -185,11 +194,10 @@ agent = together(
 def to_config(given: Mapping[str, Any]) -> Config:
     """From the values of any of the flags above. Those that a command lacks keep their defaults."""
 
-    def present(**fields: Any) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if value}
-
-    def same_names(*names: str) -> dict[str, Any]:
-        return present(**{name: given.get(name) for name in names})
+    def build(kind: type[_Config], **fields: Any) -> _Config:
+        """A field that is not passed takes the value of its flag, unless that is missing or empty."""
+        flagged = {name: given.get(_FLAG_OF_FIELD.get(name, name)) for name in kind.__struct_fields__}
+        return kind(**{name: value for name, value in flagged.items() if value} | fields)
 
     if sum(bool(given.get(name)) for name in ("kubeconfig", "api_server", "manifests")) > 1:
         raise click.UsageError("give only one of --kubeconfig, --api-server and --manifests")
@@ -203,36 +211,20 @@ def to_config(given: Mapping[str, Any]) -> Config:
         raise click.UsageError(
             "--dns-kernel on cannot go with --no-dns, --dns-conntrack or --dns-log-queries"
         )
-    return Config(
+    return build(
+        Config,
         node_name=given.get("node_name") or os.environ.get("NODE_NAME") or socket.gethostname().lower(),
-        policy=Policy(
-            group_labels=given.get("group_label") or GROUP_LABELS,
-            **present(default_tiers=given.get("default_scope"), node_local_only=given.get("node_local_only")),
-        ),
-        source=SourceConfig(
-            api_servers=given.get("api_server", ()),
-            **same_names("kubeconfig", "token_file", "ca_file", "manifests", "platform"),
-        ),
-        dns=DnsConfig(
+        policy=build(Policy),
+        source=build(SourceConfig),
+        dns=build(
+            DnsConfig,
             enabled=not given.get("no_dns"),
-            upstreams=given.get("upstream", ()),
-            records=given.get("dns_records", ()),
-            hosts=given.get("dns_hosts", ()),
-            log_queries=bool(given.get("dns_log_queries")),
             stub_domains=dict(given.get("stub_domain", ())),
             kube_dns_takeover=not given.get("no_kube_dns_takeover") and given.get("manage") != "scoped",
-            **present(addresses=given.get("dns_address"), conntrack=given.get("dns_conntrack")),
-            **present(kernel=given.get("dns_kernel")),
-            **same_names("cluster_domain", "resolv_conf"),
         ),
-        proxy=ProxyConfig(
+        proxy=build(
+            ProxyConfig,
             enabled=not given.get("no_proxy"),
-            cluster_cidrs=given.get("cluster_cidr") or (),
             gateway_cidrs=sum(given.get("gateway_cidr", ()), ()),
-            **same_names("gateway_link", "localhost_node_ports"),
-            **same_names("backend", "manage", "edgemesh_filter", "pod_network", "mark_mask"),
-        ),
-        **same_names(
-            "state_dir", "cni_results", "health_address", "metrics_address", "probe_dir", "sysctl_dir"
         ),
     )

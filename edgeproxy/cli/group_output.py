@@ -45,11 +45,9 @@ def print_detail(detail: Detail) -> None:
     for index, (title, rows) in enumerate(branches.items(), 1):
         fork, stem = ("└── ", "    ") if index == len(branches) else ("├── ", "│   ")
         click.echo(fork + tables.printable(title))
-        lines = [[tables.cell(each) for each in row] for row in rows] or [["none"]]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            twig = "└── " if line is lines[-1] else "├── "
-            click.echo((stem + twig + "   ".join(map(str.ljust, line, widths))).rstrip())
+        lines = tables.aligned([[tables.cell(each) for each in row] for row in rows] or [["none"]])
+        for number, line in enumerate(lines, 1):
+            click.echo(stem + ("└── " if number == len(lines) else "├── ") + line)
 
 
 def print_findings(findings: list[Finding]) -> None:

@@ -8,7 +8,7 @@ import click
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reports import KernelDnsReport, SourceReport, Status
 from edgeproxy.cli import flags, tables
-from edgeproxy.site.status import GatewayStatus, SiteStatus
+from edgeproxy.site.status import GatewayStatus, PeerStatus, SiteStatus
 
 
 @click.command()
@@ -39,15 +39,7 @@ def status(state_dir: Path, output: str) -> None:
     )
     if report.site and report.site.peers:
         tables.print_heading("Peers")
-        rows = [
-            (
-                peer.name,
-                peer.address,
-                peer.health,
-                f"{peer.path} through {peer.relay}" if peer.relay else peer.path,
-            )
-            for peer in report.site.peers
-        ]
+        rows = [(peer.name, peer.address, peer.health, _path(peer)) for peer in report.site.peers]
         tables.print_table(("name", "address", "health", "path"), rows, "  ")
     print_gateways(report.site.gateways if report.site else ())
     if report.problems:
@@ -62,6 +54,10 @@ def print_gateways(gateways: Sequence[GatewayStatus]) -> None:
         tables.print_heading("Gateways")
         rows = [(each.address, each.state, each.holder, each.services, each.reason) for each in gateways]
         tables.print_table(("address", "state", "holder", "services", "reason"), rows, "  ")
+
+
+def _path(peer: PeerStatus) -> str:
+    return f"{peer.path} through {peer.relay}" if peer.relay else peer.path
 
 
 def _freshness(source: SourceReport) -> str:

@@ -18,13 +18,13 @@ def print_json(report: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     """One line a row, never wrapped or cut, so that grep and awk work on it."""
-    _print_columns(
-        [[name.upper() for name in header], *([cell(each) for each in row] for row in rows)], indent
-    )
+    for line in aligned([[name.upper() for name in header], *([cell(each) for each in row] for row in rows)]):
+        click.echo(indent + line)
 
 
 def print_fields(fields: Iterable[tuple[str, object]], indent: str = "") -> None:
-    _print_columns([[f"{name}:", cell(value)] for name, value in fields], indent)
+    for line in aligned([[f"{name}:", cell(value)] for name, value in fields]):
+        click.echo(indent + line)
 
 
 def print_heading(text: str) -> None:
@@ -65,7 +65,6 @@ def duration(seconds: float) -> str:
     return f"{whole}s"
 
 
-def _print_columns(lines: Sequence[Sequence[str]], indent: str) -> None:
+def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo(indent + _GAP.join(map(str.ljust, line, widths)).rstrip())
+    return [_GAP.join(map(str.ljust, line, widths)).rstrip() for line in lines]

@@ -1,6 +1,7 @@
 """A Service as this node sees it, and the rule that picks the winning tier."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -51,16 +52,11 @@ def winning_pools(pools: Sequence[Pool], alive: Sequence[Pool]) -> list[Pool]:
     """The first tier with a ready endpoint wins, else the first with a serving, terminating one.
 
     That is tried among the pools that look alive. If none of those can serve, the probes are more likely
-    wrong than the whole Service dead, and the cluster's own answer stands.
+    wrong than the whole Service dead, so it is tried again among all pools.
     """
     for candidates in (alive, pools):
-        tier = _first_tier(pool for pool in candidates if any(each.ready for each in pool.endpoints))
-        if tier is None:
-            tier = _first_tier(pool for pool in candidates if any(map(is_draining, pool.endpoints)))
-        if tier is not None:
-            return [pool for pool in candidates if pool.tier == tier]
+        for can_serve in (attrgetter("ready"), is_draining):
+            if tiers := [pool.tier for pool in candidates if any(map(can_serve, pool.endpoints))]:
+                first = min(tiers)
+                return [pool for pool in candidates if pool.tier == first]
     return []
-
-
-def _first_tier(pools: Iterable[Pool]) -> int | None:
-    return min((pool.tier for pool in pools), default=None)

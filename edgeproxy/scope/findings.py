@@ -49,9 +49,11 @@ class ProbeResults(Struct, frozen=True):
 
 
 class HopRules(Struct, frozen=True):
+    """What the packet rules need to know of the tunnel. A hop is the way through it to one node."""
+
     own: tuple[str, str]  # This node's tunnel addresses: IPv4's, then IPv6's.
     peers: tuple[str, ...]  # Who may send to the tunnel's port.
-    ids: tuple[int, ...]  # Those that a flow may carry. Never empty.
+    ids: tuple[int, ...]  # The hop ids that a flow's mark may carry. Never empty.
 
     def own_address(self, family: Family) -> str:
         return self.own[family == 6]
@@ -80,13 +82,14 @@ class Findings(Struct, frozen=True):
         return fact.value if (fact := self.probes.get(service)) else NO_RESULTS
 
     def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
+        """The endpoint with its pod's present address, and ready if the probes say so."""
         if endpoint.node == own_node and endpoint.pod:
             known = self.pod_addresses.get((owner.namespace, endpoint.pod))
             addresses = known.value if known else ()
             if address := next((each for each in addresses if family_of(each) == owner.family), None):
                 endpoint = structs.replace(endpoint, address=address)
             elif any(endpoint.address in held.value for held in self.pod_addresses.values()):
-                # Its pod has not come back yet, and another has its old address.
+                # Its pod has not started again since a reboot, and another pod has its old address.
                 return structs.replace(endpoint, ready=False, serving=False)
         vouched = self.results(owner.service_key).vouched
         if vouched and not endpoint.terminating and (endpoint.node, endpoint.address) in vouched:

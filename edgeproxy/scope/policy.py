@@ -49,8 +49,7 @@ def scope_of(service: Service, namespace: Namespace, policy: Policy, in_group: b
     if service.key == API_SERVER:
         return _scope((CLUSTER,), "the API server is always cluster-wide")
     if policy.node_local_only:
-        tiers, origin = (NODE,), "--node-local-only"
-        return _scope(tiers, origin, annotated, tuple(warnings))
+        return _scope((NODE,), "--node-local-only", annotated, tuple(warnings))
     return _scope(*(own or _inherited(service, namespace, policy, warnings)), annotated, tuple(warnings))
 
 
@@ -60,7 +59,7 @@ def _from_service(
     annotations = service.annotations
     if names.SCOPE in annotations:
         return _read_own(annotations[names.SCOPE], "Service", warnings)
-    for key, read in _PEER_DIALECTS.items():
+    for key, read in _OTHER_ANNOTATIONS.items():
         if key in annotations:
             if tier := read(annotations[key], in_group):
                 return (tier,), f"Service annotation {key}"
@@ -120,7 +119,8 @@ def _superedge(value: str, in_group: bool) -> Tier | None:
     return None
 
 
-_PEER_DIALECTS: dict[str, Callable[[str, bool], Tier | None]] = {
+# Other projects' topology annotations. Each reader also takes whether this node is in a group.
+_OTHER_ANNOTATIONS: dict[str, Callable[[str, bool], Tier | None]] = {
     names.KUBEEDGE_TOPOLOGY: _kubeedge,
     names.OPENYURT_TOPOLOGY: _openyurt,
     names.SUPEREDGE_TOPOLOGY: _superedge,

@@ -5,7 +5,7 @@ from ipaddress import ip_address, ip_network
 
 from edgeproxy.admin.doctor import firewall, pod_paths
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
-from edgeproxy.admin.doctor.findings import Finding, Findings, Result
+from edgeproxy.admin.doctor.findings import Finding, Result, Results
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 _CONNTRACK_FULL = 0.8
@@ -26,7 +26,7 @@ def diagnose(host: HostEvidence, agent: AgentEvidence) -> list[Finding]:
     return findings
 
 
-def _agent(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _agent(host: HostEvidence, agent: AgentEvidence) -> Results:
     if not agent.running:
         message = f"No agent answers in {agent.config.state_dir}."
         yield "skipped", message, "Start one, or name its folder with --state-dir."
@@ -36,7 +36,7 @@ def _agent(host: HostEvidence, agent: AgentEvidence) -> Findings:
     for problem in agent.problems:
         if problem.reason == "DnsBlocked":
             continue  # The check `dns-path` says more.
-        # An agent without state serves nothing. Otherwise it has kept all that the fault does not touch.
+        # Without cluster state the agent serves nothing, so any problem is an error. With it, only these are.
         is_outage = (
             problem.reason in _OUTAGES
             or (problem.reason, problem.subject) == ("AddressFailed", "DNS addresses")
@@ -49,7 +49,7 @@ def _agent(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _permissions(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _permissions(host: HostEvidence, agent: AgentEvidence) -> Results:
     who = "The agent" if agent.running else "This user"
     if missing := agent.process.missing_capabilities:
         yield (
@@ -65,14 +65,14 @@ def _permissions(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _forwarding(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _forwarding(host: HostEvidence, agent: AgentEvidence) -> Results:
     ipv6 = agent.cluster is not None and agent.cluster.has_ipv6_pods
     for key in ("net.ipv4.ip_forward", *["net.ipv6.conf.all.forwarding"] * ipv6):
         if not host.sysctls.get(key):
             yield "error", f"{key} is off, so pods cannot reach Services.", _set_sysctl(key, 1)
 
 
-def _route(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _route(host: HostEvidence, agent: AgentEvidence) -> Results:
     address = agent.cluster.cluster_ip if agent.cluster else ""
     if host.routes is None:
         yield "skipped", "The node's routes could not be read.", "Install iproute2."
@@ -84,7 +84,7 @@ def _route(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> Results:
     ipv6 = agent.cluster is not None and agent.cluster.has_ipv6_pods
     pod_bridges = [name for name in host.pod_bridges if name not in host.lan_bridges]
     for program in ("iptables", *["ip6tables"] * ipv6):
@@ -111,7 +111,7 @@ def _bridge_netfilter(host: HostEvidence, agent: AgentEvidence) -> Findings:
             )
 
 
-def _conntrack(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _conntrack(host: HostEvidence, agent: AgentEvidence) -> Results:
     key = "net.netfilter.nf_conntrack_max"
     used, limit = host.sysctls.get("net.netfilter.nf_conntrack_count", 0), host.sysctls.get(key, 0)
     if limit and used >= _CONNTRACK_FULL * limit:
@@ -127,7 +127,7 @@ def _conntrack(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _ports(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _ports(host: HostEvidence, agent: AgentEvidence) -> Results:
     for flag, port in host.taken_ports:
         if flag == "--dns-address":
             yield "error", f"{port} is taken.", "Stop what holds it, or move that to another port."
@@ -140,7 +140,7 @@ def _ports(host: HostEvidence, agent: AgentEvidence) -> Findings:
             yield result, f"{problem.subject}: {problem.message}", remedy
 
 
-def _resolver(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _resolver(host: HostEvidence, agent: AgentEvidence) -> Results:
     dns = agent.config.dns
     if not dns.enabled:
         return
@@ -164,7 +164,7 @@ def _resolver(host: HostEvidence, agent: AgentEvidence) -> Findings:
             )
 
 
-def _group(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _group(host: HostEvidence, agent: AgentEvidence) -> Results:
     name, labels = agent.config.node_name, agent.config.policy.group_labels
     if agent.cluster is None:
         yield _NO_CLUSTER
@@ -179,7 +179,7 @@ def _group(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def _pod_addresses(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def _pod_addresses(host: HostEvidence, agent: AgentEvidence) -> Results:
     if agent.cluster is None:
         yield _NO_CLUSTER
     elif agent.cluster.repeated and agent.config.proxy.pod_network == "routed":
@@ -195,7 +195,7 @@ def _set_sysctl(key: str, value: int) -> str:
     return f"Run `sysctl -w {key}={value}` on the node, and keep it in /etc/sysctl.d."
 
 
-CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], Findings]] = {
+CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], Results]] = {
     "agent": _agent,
     "permissions": _permissions,
     "forwarding": _forwarding,

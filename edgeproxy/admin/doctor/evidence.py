@@ -1,15 +1,10 @@
-"""What the doctor goes by."""
+"""The facts that the doctor's checks read."""
 
 from msgspec import Struct
 
-from edgeproxy.cluster.records import Key, family_of
 from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
-from edgeproxy.scope.dns_addresses import KUBE_DNS
-from edgeproxy.scope.view import ViewReader
-
-MAX_REPEATS = 3  # Enough to show the pattern.
 
 
 class NftChain(Struct, frozen=True):
@@ -23,7 +18,7 @@ class NftChain(Struct, frozen=True):
 
 class Firewall(Struct, frozen=True):
     nft_chains: tuple[NftChain, ...] = ()
-    nft_failed: bool = False  # As nft 1.0.6 does on some sets that a later release has made.
+    nft_failed: bool = False  # nft 1.0.6 cannot list some sets that a later release has made.
     iptables: dict[str, str] = {}  # A program, such as iptables-legacy, and what its -save prints.
 
 
@@ -32,7 +27,7 @@ class HostEvidence(Struct, frozen=True):
     links: tuple[str, ...] = ()
     pod_bridges: tuple[str, ...] = ()
     lan_bridges: tuple[str, ...] = ()  # Those with a route, other than a default one, through a neighbour.
-    filtered_bridges: tuple[tuple[str, str], ...] = ()  # Each with iptables or ip6tables, by its own option.
+    filtered_bridges: tuple[tuple[str, str], ...] = ()  # (bridge, program), if its nf_call_* option is on.
     routes: tuple[str, ...] | None = None  # IPv4 destinations, as CIDRs. None: they could not be read.
     firewall: Firewall | None = None  # None: it could not be read.
     taken_ports: tuple[tuple[str, str], ...] = ()  # (the flag that moves it, what could not be bound)
@@ -41,7 +36,7 @@ class HostEvidence(Struct, frozen=True):
 
 
 class ProcessEvidence(Struct, frozen=True):
-    """Of the agent, or else of the doctor in its place."""
+    """Describes the agent's process, or the doctor's own if no agent runs."""
 
     missing_capabilities: tuple[str, ...] = ()
     state_dir_writable: bool = True
@@ -54,7 +49,7 @@ class ClusterEvidence(Struct, frozen=True):
     has_ipv6_pods: bool
     dns_addresses: tuple[str, ...]
     repeated: dict[str, tuple[str, ...]]  # A pod address, and the nodes that have it.
-    cluster_ip: str = ""  # Of some IPv4 Service, to look for a route to.
+    cluster_ip: str = ""  # Any IPv4 ClusterIP. The doctor checks that a route covers it.
 
 
 class AgentEvidence(Struct, frozen=True):
@@ -66,35 +61,3 @@ class AgentEvidence(Struct, frozen=True):
     cluster: ClusterEvidence | None = None  # None: there is no cluster state.
     problems: tuple[Problem, ...] = ()
     paths: Trial | None = None  # None: no agent has tried them.
-
-
-class AddressCensus:
-    """Finds pod addresses that are ready on two nodes at once. Fed piecemeal, since clusters are large."""
-
-    def __init__(self, view: ViewReader) -> None:
-        self._view = view
-        self._cluster_ip = ""
-        self._first_node: dict[str, str] = {}
-        self._repeated: dict[str, tuple[str, ...]] = {}
-
-    def count(self, service: Key) -> None:
-        if not self._cluster_ip and service != KUBE_DNS:
-            addresses = self._view.services[service].service.cluster_ips
-            self._cluster_ip = next((each for each in addresses if family_of(each) == 4), "")
-        for owner in self._view.store.slices_of(service):
-            for endpoint in owner.endpoints:
-                if endpoint.node and endpoint.ready and not endpoint.terminating:
-                    first = self._first_node.setdefault(endpoint.address, endpoint.node)
-                    if first != endpoint.node and len(self._repeated) < MAX_REPEATS:
-                        self._repeated[endpoint.address] = tuple(sorted((first, endpoint.node)))
-
-    def evidence(self, dns_addresses: tuple[str, ...]) -> ClusterEvidence:
-        node = self._view.store.own_node
-        return ClusterEvidence(
-            node_found=node is not None,
-            group=self._view.here.group,
-            has_ipv6_pods=node is not None and 6 in map(family_of, node.pod_cidrs),
-            dns_addresses=dns_addresses,
-            repeated=self._repeated,
-            cluster_ip=self._cluster_ip,
-        )

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 Result: TypeAlias = Literal["ok", "skipped", "warning", "error"]
-Findings: TypeAlias = Iterator[tuple[Result, str, str]]  # (result, message, remedy)
+Results: TypeAlias = Iterator[tuple[Result, str, str]]  # (result, message, remedy)
 
 
 class Finding(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import re
 
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
-from edgeproxy.admin.doctor.findings import Findings, Result
+from edgeproxy.admin.doctor.findings import Result, Results
 from edgeproxy.dataplane.iptables import accepts
 from edgeproxy.dataplane.iptables.host_rules import ACCEPT_CHAIN
 from edgeproxy.dataplane.model import HOP_LINK
@@ -18,7 +18,7 @@ _OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN}|{re.escape(accepts.PREFIX)}FO
 
 _TRANSLATED = "-m conntrack --ctstate DNAT"
 _FROM_HOP, _TO_HOP = f"-i {HOP_LINK}", f"-o {HOP_LINK}"  # The node at a hop's far end translates nothing.
-_HOP_TO_POD = f"{_FROM_HOP} -m addrtype ! --dst-type LOCAL"  # The DNS addresses' guard must still act.
+_HOP_TO_POD = f"{_FROM_HOP} -m addrtype ! --dst-type LOCAL"  # Not to the node: our DNS filter must see that.
 
 _NO_RULES: tuple[Result, str, str] = (
     "skipped",
@@ -32,7 +32,7 @@ _NO_NFT: tuple[Result, str, str] = (
 )
 
 
-def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Results:
     if host.firewall is None:
         yield _NO_RULES
         return
@@ -64,7 +64,7 @@ def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Findings:
             )
 
 
-def docker(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def docker(host: HostEvidence, agent: AgentEvidence) -> Results:
     """Only unrouted pods live on Docker's bridges."""
     if agent.config.proxy.pod_network != "unrouted":
         return
@@ -88,7 +88,7 @@ def docker(host: HostEvidence, agent: AgentEvidence) -> Findings:
             )
 
 
-def kube_proxy(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def kube_proxy(host: HostEvidence, agent: AgentEvidence) -> Results:
     if agent.config.proxy.manage == "scoped" or not agent.config.proxy.enabled:
         return
     if host.firewall is None:
@@ -108,7 +108,7 @@ def kube_proxy(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
 
 
-def edgemesh(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def edgemesh(host: HostEvidence, agent: AgentEvidence) -> Results:
     if host.firewall is None:
         yield _NO_RULES
     commands = ["ip link delete edgemesh0"] * ("edgemesh0" in host.links)

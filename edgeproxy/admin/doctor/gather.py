@@ -4,9 +4,7 @@ import errno
 import json
 import os
 import re
-import shutil
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from edgeproxy.dataplane.dns.link import held_addresses
 from edgeproxy.dns.resolv_conf import name_servers
 from edgeproxy.host import capabilities, sysctls
 from edgeproxy.host.links import read_facts
+from edgeproxy.runtime import programs
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.sockets import Sockets
 from edgeproxy.scope.dns_addresses import DNS_PORT, SPARE_DNS_PORT
@@ -79,10 +78,10 @@ def _routes() -> tuple[str, ...] | None:
 
 
 def _firewall() -> Firewall | None:
-    programs = ["iptables-nft", "ip6tables-nft"]
+    names = ["iptables-nft", "ip6tables-nft"]
     # Asking for a legacy table would load its modules, which other programs take as a sign to use it.
-    programs += [f"{ip}tables-legacy" for ip in ("ip", "ip6") if _read(Path(f"/proc/net/{ip}_tables_names"))]
-    dumps = {name: dump for name in programs if (dump := _output(f"{name}-save")) is not None}
+    names += [f"{ip}tables-legacy" for ip in ("ip", "ip6") if _read(Path(f"/proc/net/{ip}_tables_names"))]
+    dumps = {name: dump for name in names if (dump := _output(f"{name}-save")) is not None}
     listing = _output("nft", "--json", "list", "chains")
     if listing is None and not dumps:
         return None
@@ -96,17 +95,13 @@ def _firewall() -> Firewall | None:
 
 
 def _shut_hook(chain: dict[str, str]) -> str:
-    hook = chain.get("hook", "")
-    if (
-        hook not in ("input", "output")
-        or chain.get("type") != "filter"
-        or chain["table"].startswith(_PROXIES)
-    ):
+    """The hook, if the chain is a firewall's at input or output, and drops or rejects. Otherwise ""."""
+    hook, table = chain.get("hook", ""), chain["table"]
+    if hook not in ("input", "output") or chain.get("type") != "filter" or table.startswith(_PROXIES):
         return ""
-    shuts = chain.get("policy") == "drop" or re.search(
-        '{"(drop|reject)":', _rules_of(chain["family"], chain["table"], chain["name"])
-    )
-    return hook if shuts else ""
+    if chain.get("policy") == "drop":
+        return hook
+    return hook if re.search('{"(drop|reject)":', _rules_of(chain["family"], table, chain["name"])) else ""
 
 
 def _unserved_dns() -> tuple[str, ...]:
@@ -146,16 +141,9 @@ def _taken_ports(config: Config) -> tuple[tuple[str, str], ...]:
 
 def _output(program: str, *arguments: str, stdin: str = "") -> str | None:
     """None if the program is missing or fails."""
-    if path := shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"):
-        with suppress(OSError, subprocess.SubprocessError):
-            return subprocess.run(
-                [path, *arguments],
-                input=stdin,
-                capture_output=True,
-                errors="replace",
-                check=True,
-                timeout=_COMMAND_SECONDS,
-            ).stdout
+    if path := programs.find(program):
+        with suppress(OSError):
+            return programs.run([path, *arguments], _COMMAND_SECONDS, stdin)
     return None
 
 

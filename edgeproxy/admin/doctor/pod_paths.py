@@ -1,11 +1,11 @@
-"""The doctor's word on whether pods reach DNS and Services, with the rule for the firewall at hand."""
+"""The doctor's checks that pods reach DNS and Services, with commands for the node's kind of firewall."""
 
 import re
 import shlex
 from collections.abc import Collection
 
 from edgeproxy.admin.doctor.evidence import AgentEvidence, Firewall, HostEvidence, NftChain
-from edgeproxy.admin.doctor.findings import Findings
+from edgeproxy.admin.doctor.findings import Results
 from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.pod_path.samples import LostPath
 from edgeproxy.scope.dns_addresses import DNS_PORT
@@ -16,7 +16,7 @@ _ASK_AGAIN = "Run this on a node that has pods, beside an agent that does not re
 _SAFE = "This opens nothing to the LAN, whose queries the agent drops itself."
 
 
-def dns_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def dns_path(host: HostEvidence, agent: AgentEvidence) -> Results:
     firewall, paths = host.firewall or Firewall(), agent.paths
     if not agent.config.dns.enabled:
         return
@@ -46,7 +46,7 @@ def dns_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
             yield "skipped", untried, _ASK_AGAIN
 
 
-def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
+def service_path(host: HostEvidence, agent: AgentEvidence) -> Results:
     firewall, paths = host.firewall or Firewall(), agent.paths
     if not agent.config.proxy.enabled:
         return
@@ -56,8 +56,8 @@ def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
         )
         yield "skipped", untried, _ASK_AGAIN
     elif lost := paths.lost_services:
-        # A network policy of the endpoints' namespace stops our try just as it would stop a stranger.
-        policy = all(each.local for each in lost) and _has_policies(firewall)
+        # A network policy (kube-router's or Calico's) may refuse our test packet as it would any other pod's.
+        policy = all(each.local for each in lost) and _in_iptables(firewall, ":(KUBE-POD-FW-|cali-pi-)")
         links = ", ".join(sorted({link for each in lost for link in each.links}))
         services = ", ".join(service for each in lost for service in each.services)
         yield (
@@ -72,8 +72,7 @@ def service_path(host: HostEvidence, agent: AgentEvidence) -> Findings:
 
 def _dns_remedy(firewall: Firewall, vips: Collection[_Vip]) -> str:
     commands = []
-    has_ufw = _has_ufw(firewall)
-    if has_ufw:
+    if _has_ufw(firewall):
         commands += [f"ufw allow to {address} port {port}" for address, port in vips]
         if any(_shuts("OUTPUT", dump) for dump in firewall.iptables.values()):
             commands += [f"ufw allow out from {address} port {port}" for address, port in vips]
@@ -86,8 +85,8 @@ def _dns_remedy(firewall: Firewall, vips: Collection[_Vip]) -> str:
         )
         options = " ".join(f"--add-rich-rule='{rule} accept'" for rule in rules)
         commands += [f"firewall-cmd --permanent {options}", "firewall-cmd --reload"]
-    lasting = len(commands)
-    for program, dump in firewall.iptables.items() if not (has_ufw or commands) else ():
+    lasting = len(commands)  # ufw and firewalld keep their rules over a reboot, unlike those below.
+    for program, dump in firewall.iptables.items() if not commands else ():
         commands += [
             f"{program} -I {chain} -{end} {address} -p {protocol} --{end}port {port} -j ACCEPT"
             for chain, end in (("INPUT", "d"), ("OUTPUT", "s"))
@@ -116,7 +115,7 @@ def _nft_commands(chain: NftChain, vips: Collection[_Vip]) -> list[str]:
 def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: Collection[str]) -> str:
     links = sorted({link for each in lost for link in each.links})
     commands = []
-    if _has_ufw(firewall) and any(":FORWARD DROP " in dump for dump in firewall.iptables.values()):
+    if _has_ufw(firewall) and _in_iptables(firewall, ":FORWARD DROP "):
         ways = [f"{end} {cidr}" for cidr in pod_cidrs for end in ("from", "to")]
         ways = ways or [f"{end} on {link}" for link in links for end in ("in", "out")]
         commands += [f"ufw route allow {way}" for way in ways]
@@ -129,28 +128,24 @@ def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: C
 
 
 def _has_ufw(firewall: Firewall) -> bool:
-    """`ufw disable` leaves its chains, but empty."""
-    return any(
-        re.search(r"^-A ufw6?-before-input ", dump, re.MULTILINE) for dump in firewall.iptables.values()
-    )
+    """It looks for a rule, because `ufw disable` leaves its chains in place, empty."""
+    return _in_iptables(firewall, "-A ufw6?-before-input ")
 
 
 def _has_firewalld(firewall: Firewall) -> bool:
-    in_iptables = any("\n:INPUT_ZONES " in dump for dump in firewall.iptables.values())
-    return in_iptables or any(chain.table == "firewalld" for chain in firewall.nft_chains)
+    in_nftables = any(chain.table == "firewalld" for chain in firewall.nft_chains)
+    return in_nftables or _in_iptables(firewall, ":INPUT_ZONES ")
 
 
-def _has_policies(firewall: Firewall) -> bool:
-    return any(
-        re.search("^:(KUBE-POD-FW-|cali-pi-)", dump, re.MULTILINE) for dump in firewall.iptables.values()
-    )
+def _in_iptables(firewall: Firewall, line_start: str) -> bool:
+    return any(re.search(f"^{line_start}", dump, re.MULTILINE) for dump in firewall.iptables.values())
 
 
 def _shuts(chain: str, dump: str) -> bool:
-    """By its policy, or by a rule for all packets."""
+    """Whether the chain drops by its policy, or by a rule for all packets."""
     return bool(re.search(f"^(:{chain} DROP |-A {chain} -j (DROP|REJECT))", dump, re.MULTILINE))
 
 
 def _is_managed(chain: NftChain) -> bool:
-    """By firewalld, or by iptables."""
+    """Whether the chain belongs to firewalld or to iptables, whose own commands must change it."""
     return chain.table == "firewalld" or (chain.family != "inet" and chain.name in ("INPUT", "OUTPUT"))
