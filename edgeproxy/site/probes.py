@@ -10,7 +10,7 @@ answer counts in whichever tick it arrives.
 
 The extra packets deal with random loss. They do not help against a link that goes deaf for a moment, as
 Wi-Fi does, and as any lossy link does when ARP fails. So misses that ended in an answer are remembered, and
-earn a target more ticks of silence, its `slack`. A clean link has none, and a death on it is found at once.
+allow a target extra ticks of silence, its `slack`. A clean link has none, so a death on it is found at once.
 """
 
 from enum import Enum
@@ -31,7 +31,7 @@ class Outcome(Enum):
 
 class Timings(Struct, frozen=True):
     every: int  # Ticks between rounds. A batch costs half as much CPU as the same probes spread out.
-    batch: int  # Probes in one round, at most. The dead have as many again, and so have the suspects.
+    batch: int  # The most probes in one round from each queue: the suspects, the dead, and the rest.
     fall: int  # Silent probes in a row that mean death on a clean link.
     copies: int  # Packets for a suspect in one tick, as far as the batch has room.
     lookups: int  # Failed neighbour lookups that mean death, for something that has never answered.
@@ -47,10 +47,12 @@ class Timings(Struct, frozen=True):
     max_slack: int = 20  # Ticks. It outlasts three failed neighbour lookups in a row.
 
 
-# Both find a death within 2.5 s. At 30% loss each way, a tick's 8 echoes are all lost once in 200 times.
+# For members. Both find a death within 2.5 s. At 30% loss each way, a tick's 8 echoes are all lost
+# once in 200 times.
 SMALL_GROUP = Timings(every=1, batch=200, fall=4, copies=8, lookups=2, forget=60)
 LARGE_GROUP = Timings(every=2, batch=200, fall=3, copies=8, lookups=2)
-# Within 9 s, among up to 100 ports. Linux answers a repeated SYN only once in half a second.
+# For TCP ports. It finds a death within 9 s, among up to 100 ports. More copies would not help: Linux answers
+# a repeated SYN only once in half a second.
 ENDPOINTS = Timings(every=6, batch=50, fall=6, copies=2, lookups=1)
 
 
@@ -67,8 +69,8 @@ class Probe(Struct, eq=False, weakref=True):
     streak: int = 0  # Answers since it was last silent for long enough to die.
     misses: int = 0  # Silent probes in a row.
     failed_lookups: int = 0  # Since anything else was heard of it.
-    losses: int = 0  # A bit for each past probe, the latest lowest. Set for a miss that it recovered from.
-    slack: int = 0
+    losses: int = 0  # A bit for each past probe, the latest lowest. 1 is a miss that an answer followed.
+    slack: int = 0  # Misses that it is allowed on top of `fall`, because of its `losses`.
     rise: int = 0  # The answers that it needs while it is dead, if more than usual.
     revived_at: int | None = None
     copies: int = 1  # Packets to send in this tick.
@@ -78,7 +80,7 @@ class Probe(Struct, eq=False, weakref=True):
 
     @property
     def answering(self) -> bool:
-        """As well as its link allows."""
+        """It answers, apart from the misses that are usual on its link."""
         return self.streak > 0 and self.misses <= self.slack
 
     @property
@@ -109,7 +111,7 @@ class Probe(Struct, eq=False, weakref=True):
                 self._die(timings, now)
         else:
             self.misses += 1
-            if self.misses >= timings.forget:  # It is there again, behind its firewall.
+            if self.misses >= timings.forget:  # Lookups fail no more: it is up, behind a firewall.
                 self.dead, self.inherited, self.failed_lookups = False, False, 0
 
     def _record_answer(self, timings: Timings, now: int) -> None:
@@ -171,7 +173,7 @@ class KnownPeer(Struct, frozen=True, gc=False):
 
 
 class DeadPort(NamedTuple):
-    """The same for a port."""
+    """A dead TCP port, as it is stored for the next agent."""
 
     node: str
     address: str
@@ -239,5 +241,5 @@ class Schedule:
 
 
 def share(packets: int, among: int, most: int) -> int:
-    """How many of the packets each gets: at least one."""
+    """Divide `packets` among that many probes. Each gets at least one, and no more than `most`."""
     return max(1, min(most, packets // max(among, 1)))

@@ -28,8 +28,8 @@ from edgeproxy.site.probing.prober import Prober
 from edgeproxy.site.status import PeerStatus, SiteStatus
 from edgeproxy.site.tunnel.paths import Paths
 
-GRACE_SECONDS = 120  # After an outage, for the kubelets to correct what the cloud made of their silence.
-_SAVE_PAUSE_SECONDS = 2  # These disks are SD cards.
+GRACE_SECONDS = 120  # After an outage, for the kubelets to report again that their pods are ready.
+_SAVE_PAUSE_SECONDS = 2  # Between writes, to spare an SD card.
 
 
 class Site:
@@ -118,7 +118,8 @@ class Site:
         self._paths.adopt(known.hops)
         self._follow_nodes(known)
         self._prober.endpoints.presume_dead(known.dead_ports)
-        # The data plane waits for the hops. By then the view must have taken those verdicts in.
+        # Publishing the hops lets the data plane write its first rules, so the view must first have
+        # taken those verdicts in.
         await self._until_view_settled()
         while not self._host.known:
             await self._changed.wait()

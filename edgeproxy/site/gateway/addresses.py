@@ -15,7 +15,7 @@ _NO_DAD, _NO_PREFIX_ROUTE = 0x02, 0x200  # linux/if_addr.h
 
 
 class Addresses:
-    """One in IPv4 is put on its link with a lifetime. One in IPv6 is joined, and stays until it is left."""
+    """An IPv4 address is put on its link with a lifetime. An IPv6 one is joined as an anycast address."""
 
     def __init__(self, timings: Timings, own_macs: Callable[[], Collection[bytes]]) -> None:
         self._timings, self._own_macs, self._lans = timings, own_macs, Lans()
@@ -23,7 +23,7 @@ class Addresses:
         self._is_new = True  # Until it has acted, what a predecessor has joined counts as this node's.
 
     def present(self, wanted: Collection[str]) -> dict[str, int]:
-        """With the index of each one's link. Of those that others have joined, only the `wanted`."""
+        """The gateway addresses here, each with its link's index. Others' anycast ones count if `wanted`."""
         found = {address: each.link.index for address, each in self._joined.items()}
         if self._is_new and wanted:
             found |= {address: link for address, link in anycast.joined().items() if address in wanted}
@@ -56,12 +56,12 @@ class Addresses:
 
     async def answered_elsewhere(self, links: Mapping[str, Link]) -> set[str]:
         with suppress(OSError):  # A link has just gone.
-            found = await self._lans.who_has(links.items(), 4, self._timings.quick_answer, firm=True)
+            found = await self._lans.who_has(links.items(), 4, self._timings.quick_answer, override_only=True)
             return {address for address, macs in found.items() if macs.difference(self._own_macs())}
         return set()
 
     def leave(self, links: Mapping[str, int], leases: Mapping[str, int]) -> Callable[[], None]:
-        """Leave the addresses to a successor. The result lets go of those in IPv6."""
+        """Leave the addresses to a successor. Call the result to close the IPv6 ones' sockets."""
         joined, self._joined, self._is_new = self._joined, {}, True
         self._lans.keep_only(())
         for address in leases.keys() - joined.keys():
@@ -88,7 +88,7 @@ class Addresses:
 
 
 def held() -> dict[str, int]:
-    """With the index of each one's link."""
+    """The gateway addresses that are on a link, each with that link's index."""
     return {each.address: each.link for each in read_addresses() if each.is_gateway}
 
 

@@ -12,8 +12,8 @@ from edgeproxy.site.members import Member, Roster
 
 NO_NODE_ADDRESS = "this host does not have the address that its Node gives"
 
-# Two members that see each other answer must not give way at the same look. First goes one that hears
-# nobody at all where the election is held, and else the one that ranks lower.
+# Two members that both hold an address, and cannot hear each other, must not both give it up. So each waits
+# extra looks at the LAN: the first number if its link still receives packets, the second if it ranks higher.
 _LOOKS_FOR_HEARING, _LOOKS_FOR_RANK = 4, 2
 
 
@@ -66,7 +66,7 @@ def link_obstacle(placement: Placement, reaches: Mapping[str, Reach], peers: Map
 
 
 def _unheard_rival(own: Member, candidacy: Candidacy, standing: Standing) -> str:
-    """Two members that cannot hear each other would both win. This is the one to stand aside for."""
+    """Two members that cannot hear each other would both win. Return the one to yield to, if any."""
     peers, answering = standing.roster.peers, candidacy.answering
 
     def rank(member: Member) -> tuple[int, str]:

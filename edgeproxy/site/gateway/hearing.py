@@ -1,7 +1,7 @@
 """Whether anything arrives on a link. A cut beyond the first switch or converter leaves the carrier up.
 
-The election notices that on its own link only. On the others the members ask a question each second, and
-watch the link's count of packets received. No I/O.
+VRRP notices such a cut only on the link that it runs on. On each other link, the members send an ARP probe or
+a neighbour solicitation every second, and watch the link's count of packets received. No I/O.
 """
 
 from collections.abc import Collection, Mapping

@@ -46,13 +46,15 @@ class Role(Enum):
 
 
 class Wanted(NamedTuple):
-    election: Election | None  # None: there is nobody to hold one with, so this node wins everything.
+    election: Election | None  # None: there is no other member to vote, so this node wins every address.
     links: Mapping[str, Link]  # The addresses that this node may hold.
     faulty: Mapping[str, bool]  # For every claimed address, whether this node has a fault in serving it.
     contested: bool  # Whether another member could take over.
 
 
-class _Tenure:
+class _AddressState:
+    """One address's role, since when it has had it, and when the next step is due."""
+
     def __init__(self, role: Role, now: float) -> None:
         self.role, self.since, self.due = role, now, now
         self.renewals = self.lease = 0
@@ -73,7 +75,7 @@ class Holder:
         self._addresses, self._start_keepalived = addresses, start_keepalived
         self._keepalived: Keepalived | None = None
         self._next_start = float("-inf")
-        self._tenures: dict[str, _Tenure] = {}
+        self._states: dict[str, _AddressState] = {}
         self._damping: dict[str, Damping] = {}
         self._refused: dict[str, str] = {}  # Why the kernel would not take an address.
         self._lingering: tuple[asyncio.TimerHandle, Callable[[], None]] | None = None
@@ -88,30 +90,30 @@ class Holder:
         self._follow_election(wanted, loop.time())
         in_doubt = {
             address: links[address]
-            for address, each in self._tenures.items()
+            for address, each in self._states.items()
             if each.role in (Role.TAKING, Role.KEEPING) and each.due <= loop.time()
         }
         answered = await self._addresses.answered_elsewhere(in_doubt) if in_doubt else set()
         now = loop.time()
         self._follow_election(wanted, now)
-        for address, tenure in self._tenures.items():
+        for address, state in self._states.items():
             lease = self._timings.lease if wanted.contested else FOR_EVER
             if address in in_doubt or (
-                tenure.role is Role.HOLDING and (tenure.due <= now or tenure.lease != lease)
+                state.role is Role.HOLDING and (state.due <= now or state.lease != lease)
             ):
                 self._act(address, links[address], lease, address in answered, now)
         self._problems.set("AddressFailed", "gateway addresses", "; ".join(self._refused.values()))
         self._supervise(wanted, now)
-        if self._lingering and not any(each.role is Role.KEEPING for each in self._tenures.values()):
-            self._end_lingering()  # This agent may be its own successor.
-        due = [each.due for each in self._tenures.values() if each.role is not Role.STANDBY]
+        if self._lingering and not any(each.role is Role.KEEPING for each in self._states.values()):
+            self._end_lingering()  # This agent leads again, and its new keepalived has taken over.
+        due = [each.due for each in self._states.values() if each.role is not Role.STANDBY]
         due += [at for at in (self._next_start, *(each.until for each in self._damping.values())) if at > now]
         return max(min(due) - now, _TIMER_STEP) if due else None
 
     def _follow_election(self, wanted: Wanted, now: float) -> None:
         if self._keepalived and self._keepalived.failure:
             self._lose_keepalived(self._keepalived.failure, wanted.links, now)
-        earlier, self._tenures = self._tenures, {}
+        earlier, self._states = self._states, {}
         for address in wanted.links:
             won = not wanted.election or (self._keepalived and self._keepalived.has_won(address))
             if won is False and address in self.held:
@@ -120,41 +122,41 @@ class Holder:
                 role = Role.HOLDING if won else Role.KEEPING
             else:
                 role = Role.STANDBY if not won else Role.TAKING if wanted.election else Role.HOLDING
-            tenure = earlier.get(address)
-            self._tenures[address] = tenure if tenure and tenure.role is role else _Tenure(role, now)
+            state = earlier.get(address)
+            self._states[address] = state if state and state.role is role else _AddressState(role, now)
         self._refused = {
             address: why
             for address, why in self._refused.items()
-            if address in self._tenures and self._tenures[address].role is not Role.STANDBY
+            if address in self._states and self._states[address].role is not Role.STANDBY
         }
 
     def _act(self, address: str, link: Link, lease: int, answered: bool, now: float) -> None:
-        timings, tenure = self._timings, self._tenures[address]
-        is_young = now - tenure.since < timings.contest
-        if answered and tenure.role is Role.KEEPING:
-            tenure.role = Role.STANDBY
+        timings, state = self._timings, self._states[address]
+        is_young = now - state.since < timings.contest
+        if answered and state.role is Role.KEEPING:
+            state.role = Role.STANDBY
             self._release(address)
-        elif tenure.role is not Role.STANDBY and not (answered and tenure.role is Role.TAKING and is_young):
+        elif state.role is not Role.STANDBY and not (answered and state.role is Role.TAKING and is_young):
             try:
-                self._addresses.hold(address, link, lease, announce=tenure.role is not Role.KEEPING)
+                self._addresses.hold(address, link, lease, announce=state.role is not Role.KEEPING)
             except OSError as error:
                 self._refused[address] = f"cannot put {address} on this node: {error.strerror}"
-                tenure.due, tenure.lease = now + timings.renew, lease
+                state.due, state.lease = now + timings.renew, lease
                 return
             self._refused.pop(address, None)
             if address not in self.held:
                 log.info("holding the gateway address %s", address)
-                self.held[address], tenure.role = link.index, Role.HOLDING
-                tenure.disputed_until = now + timings.renew * answered
-            pauses = timings.announcements[tenure.renewals :] or [timings.renew]
-            tenure.due, tenure.lease, tenure.renewals = now + pauses[0], lease, tenure.renewals + 1
+                self.held[address], state.role = link.index, Role.HOLDING
+                state.disputed_until = now + timings.renew * answered
+            pauses = timings.announcements[state.renewals :] or [timings.renew]
+            state.due, state.lease, state.renewals = now + pauses[0], lease, state.renewals + 1
 
     def _release(self, address: str) -> None:
         self._addresses.release(address, self.held.pop(address))
         log.info("gave up the gateway address %s", address)
 
     def _supervise(self, wanted: Wanted, now: float) -> None:
-        """Give keepalived the election, at the priorities that this node deserves."""
+        """Start, update or stop keepalived. A fault lowers this node's priority, and holding raises it."""
         self._damping = {each: self._damping.get(each) or Damping(self._timings) for each in wanted.faulty}
         distrusted = {
             address
@@ -170,8 +172,8 @@ class Holder:
         routers = []
         for router in wanted.election.routers:
             rank = last_resort(router.priority) if router.address in distrusted else router.priority
-            tenure = self._tenures[router.address]
-            is_holder = tenure.role is Role.HOLDING and now >= tenure.disputed_until
+            state = self._states[router.address]
+            is_holder = state.role is Role.HOLDING and now >= state.disputed_until
             routers.append(structs.replace(router, priority=rank + is_holder))
         election = structs.replace(wanted.election, routers=tuple(routers))
         try:
@@ -194,11 +196,11 @@ class Holder:
             self._damping[address].distrusts(True, now)
 
     def step_aside(self) -> None:
-        """Leave the addresses to a successor. Until `close`, keepalived speaks on for this node."""
-        if not self._tenures:  # What lingers from an earlier term, if anything, is still needed.
+        """Leave the addresses to a successor. Until `close`, keepalived goes on sending adverts."""
+        if not self._states:  # What lingers from an earlier term, if anything, is still needed.
             return
         self._end_lingering()
-        leases = {address: each.lease for address, each in self._tenures.items() if address in self.held}
+        leases = {address: each.lease for address, each in self._states.items() if address in self.held}
         longer = {address: max(lease, self._timings.handover) for address, lease in leases.items()}
         keepalived, let_go = self._keepalived, self._addresses.leave(self.held, longer)
 
@@ -211,7 +213,7 @@ class Holder:
             self._lingering = asyncio.get_running_loop().call_later(self._timings.handover, finish), finish
         else:
             finish()
-        self._keepalived, self._next_start, self._tenures, self.held = None, float("-inf"), {}, {}
+        self._keepalived, self._next_start, self._states, self.held = None, float("-inf"), {}, {}
 
     async def close(self) -> None:
         if self._lingering:

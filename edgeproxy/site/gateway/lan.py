@@ -6,7 +6,7 @@ import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.cluster.records import FAMILIES, Family, family_of
 from edgeproxy.host.facts import Link
 from edgeproxy.site import filters
 from edgeproxy.site.ip import packed, unpacked
@@ -50,13 +50,11 @@ class Lan:
             else:
                 self._send_nd("ff02::1", _ADVERTISEMENT, _OVERRIDE, address, _TARGET_MAC)
 
-    def answers(self, firm: bool) -> Iterator[tuple[str, bytes]]:
+    def answers(self, override_only: bool) -> Iterator[tuple[str, bytes]]:
         """The addresses that other hosts have answered for since the last call, with their MACs."""
-        for family, sock in ((4, self._arp), (6, self._nd)):
+        for family, sock in zip(FAMILIES, (self._arp, self._nd), strict=True):
             for packet, _ in filters.drain(sock) if sock else ():
-                if (answer := read_answer(6 if family == 6 else 4, packet, firm)) and answer[
-                    1
-                ] != self._mac():
+                if (answer := read_answer(family, packet, override_only)) and answer[1] != self._mac():
                     yield answer
 
     def close(self) -> None:
@@ -95,10 +93,10 @@ class Lans:
             self._open.pop(index).close()
 
     async def who_has(
-        self, questions: Collection[tuple[str, Link]], times: int, wait: float, firm: bool = False
+        self, questions: Collection[tuple[str, Link]], times: int, wait: float, override_only: bool = False
     ) -> dict[str, set[bytes]]:
         """The MACs that answer for each address on its link. One that cannot be asked about is left out."""
-        self._answers(firm)  # Those that wait are old.
+        self._answers(override_only)  # Discard the answers to earlier questions.
         asked = {(address, link.index) for address, link in questions}
         found: dict[str, set[bytes]] = {}
         for _ in range(times):
@@ -106,13 +104,15 @@ class Lans:
                 if self.on(link).ask(address):
                     found.setdefault(address, set())
             await asyncio.sleep(wait)
-            for index, address, mac in self._answers(firm):
+            for index, address, mac in self._answers(override_only):
                 if (address, index) in asked:
                     found.get(address, set()).add(mac)
         return found
 
-    def _answers(self, firm: bool) -> list[tuple[int, str, bytes]]:
-        return [(index, *answer) for index, lan in self._open.items() for answer in lan.answers(firm)]
+    def _answers(self, override_only: bool) -> list[tuple[int, str, bytes]]:
+        return [
+            (index, *answer) for index, lan in self._open.items() for answer in lan.answers(override_only)
+        ]
 
 
 def discovery_socket(link: str, words: dict[int, int]) -> socket.socket:
@@ -140,14 +140,18 @@ def answer_for(address: str, mac: bytes) -> bytes:
     return _ND_LAYOUT.pack(_ADVERTISEMENT, _SOLICITED | _OVERRIDE, packed(address), _TARGET_MAC, 1, mac)
 
 
-def read_answer(family: Family, packet: bytes, firm: bool = False) -> tuple[str, bytes] | None:
-    """`firm` passes over what a kernel answers for an anycast address, as it does for an agent that hangs."""
+def read_answer(family: Family, packet: bytes, override_only: bool = False) -> tuple[str, bytes] | None:
+    """The address and the MAC in an ARP reply or a neighbour advertisement.
+
+    With `override_only`, an advertisement counts only if it has the Override flag. The kernel's own answer
+    for an anycast address lacks it, and goes on even while the agent that joined the address hangs.
+    """
     if family == 4 and len(packet) >= _ARP_LAYOUT.size:
         *kind, mac, address, _, _ = _ARP_LAYOUT.unpack_from(packet)
         return (unpacked(address), mac) if kind[1:] == [0x0800, 6, 4, _REPLY] else None
     if family == 6 and len(packet) >= _ND_LAYOUT.size:
         message, flags, address, option, _, mac = _ND_LAYOUT.unpack_from(packet)
-        if firm and not flags & _OVERRIDE:
+        if override_only and not flags & _OVERRIDE:
             return None
         return (unpacked(address), mac) if (message, option) == (_ADVERTISEMENT, _TARGET_MAC) else None
     return None

@@ -55,7 +55,7 @@ class Gateways:
         """Publish at once what an earlier agent had accepted, so that the first rules go on serving it."""
         self._make_plan()
         self.accepted = accepted
-        with suppress(OSError):  # A full disk may have kept it from saying what it holds.
+        with suppress(OSError):  # Also what is on the links: a full disk may have kept it from saving.
             self.accepted |= self._addresses.present(self._plan.services).keys()
         self._accept()
 
@@ -151,7 +151,7 @@ class Gateways:
         self._warned = set(warnings)
 
     def _silent_members(self) -> frozenset[str]:
-        """VRRP runs between the Nodes' addresses, so a member that is heard only through its pods is one."""
+        """Those that VRRP cannot reach. It uses the Nodes' addresses, so answers from pods do not count."""
         states = values_of(self._context.findings.latest.members)
         return frozenset(
             name for name, each in states.items() if each.liveness == "dead" or each.only_by_pods

@@ -1,6 +1,7 @@
-"""Finds out who answers for each gateway address: nobody, a member, or a stranger.
+"""Finds out who answers for each gateway address: nobody, a member, or a *stranger*, which is any other host.
 
-It also learns which links hear nothing, and which LANs the other members are on.
+A *look* is one round of ARP probes or neighbour solicitations, and a `Sighting` its result for one address.
+The survey also learns which links hear nothing, and which LANs the other members are on.
 """
 
 import asyncio
@@ -35,7 +36,7 @@ class Sighting(Struct, frozen=True):
 class Survey:
     def __init__(self, problems: Problems, timings: Timings, changed: Callable[[], None]) -> None:
         self.sightings: dict[str, Sighting] = {}
-        self.unheard: dict[str, int] = {}  # Looks in a row at which a member that is not heard answered.
+        self.unheard: dict[str, int] = {}  # By address: looks in a row at which a silent member answered.
         self.hearing, self._lans = Hearing(), Lans()
         self.reports = LinkReports(self._own_report, changed, self._report_arrived_by)
         self._problems, self._timings, self._changed = problems, timings, changed
@@ -85,7 +86,7 @@ class Survey:
             except OSError as error:
                 failure = f"cannot ask the LAN whether they are free: {error.strerror}"
             self._problems.set("GatewayFailed", "gateway addresses", failure)
-            # The jitter also parts two groups that were given one address, and gave way to each other.
+            # Two groups that were given one address may both give it up. The jitter lets one retake it first.
             pause = max(timings.look, len(plan.roster.peers) / 4) * random.uniform(1, 2)
             if plan.cut_off or self.unheard:
                 pause = timings.urgent_look * random.uniform(0.5, 1.5)
@@ -130,11 +131,8 @@ class Survey:
             if (address in self._held or address in self._rivals)
             and self.sightings.get(address, Sighting()).member
         ]
-        found = (
-            await self._lans.who_has(suspects, _PROBES, self._timings.quick_answer, firm=True)
-            if suspects
-            else {}
-        )
+        wait = self._timings.quick_answer
+        found = await self._lans.who_has(suspects, _PROBES, wait, override_only=True) if suspects else {}
         self._rivals = {
             address: names[mac]
             for address, macs in found.items()
@@ -189,7 +187,8 @@ class Survey:
     def _report_arrived_by(self, index: int) -> None:
         """Two links on one LAN both answer ARP, but keepalived hears only the one with the Node's address.
 
-        A member that sends to the other is told better, or this node would win beside the true holder.
+        If a member's packets arrive on the other, correct its ARP cache. Otherwise keepalived would miss its
+        adverts, and this node would win beside the true holder.
         """
         own, link = self._plan.roster.own, self._plan.own_link
         if own and link and link.mac and link.index != index and not self._plan.cut_off:

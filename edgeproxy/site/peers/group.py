@@ -36,7 +36,7 @@ from edgeproxy.site.probes import (
 
 WITNESSES = 4  # Members asked about one peer at a time.
 MAX_SEARCHES = 8  # Peers asked about in one tick.
-COPIES = 4  # Of each message while a path is sought. An offer has four legs on which to get lost.
+COPIES = 4  # Of each message while a path is sought. An ASK and its OFFER take four steps, each lossy.
 _SMALL_GROUP_SIZE = 50
 
 
@@ -47,10 +47,10 @@ class Timings(Struct, frozen=True):
     use_life: int = 12  # How long a USE holds, or may follow an offer. It spans three slow rounds.
     slow_round: int = 4  # Between the messages about a peer whose state is settled.
     trial: int = 8  # For a new relay to carry an echo. It may have links and rules to make first.
-    shun: int = 10  # A relay that offered, and then carried nothing, is not tried again for so long.
-    distrust: int = 1200  # And for so long it comes last, and no relay that works is left for it.
+    backoff: int = 10  # A relay that offered, and then carried nothing, is not tried again for this long.
+    distrust: int = 1200  # For this long, such a relay ranks last, and never replaces one that works.
     patience: int = 4  # For a peer that is back from the dead to answer directly, before a relay is tried.
-    pod_tries: int = 2  # For its pods to answer, before a silent peer is dead. They overlap its last echoes.
+    pod_tries: int = 2  # For its pods to answer before a silent peer is dead, from its first missed echoes.
 
 
 class Group:
@@ -61,7 +61,7 @@ class Group:
         self.uses = 0  # USE messages accepted: each says that relayed traffic passes or ends here.
         self._timings = timings
         self._own: Member | None = None
-        # By origin, relay and target, the tick until which an offer that this node made or passed on holds.
+        # Offers that this node made or passed on, by (origin, relay, target): the tick of their expiry.
         self._offered: dict[tuple[str, str, str], int] = {}
 
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer]) -> None:
@@ -124,18 +124,16 @@ class Group:
         return message if passing else None
 
     def pod_questions(self) -> list[PodQuestion]:
-        def is_due(peer: Peer) -> bool:
+        """For the peers whose address is silent: in every tick until the answer is clear, and then rarely."""
+        questions = []
+        for name, peer in self.by_name.items():
             pods = peer.pods.any_pod
-            settled = not pods.streak if peer.dead else pods.streak and not pods.misses
-            return not settled or not self.now % (ENDPOINTS if peer.dead else self.schedule.timings).every
-
-        return [
-            PodQuestion(
-                name, peer.member.address, peer.dead and not pods.streak, pods.streak > 0 and not pods.misses
-            )
-            for name, peer in self.by_name.items()
-            if peer.pods.ticks and is_due(peer) and (pods := peer.pods.any_pod)
-        ]
+            dead, answering = peer.dead and not pods.streak, pods.streak > 0 and not pods.misses
+            settled = dead if peer.dead else answering
+            every = (ENDPOINTS if peer.dead else self.schedule.timings).every
+            if peer.pods.ticks and not (settled and self.now % every):
+                questions.append(PodQuestion(name, peer.member.address, dead, answering))
+        return questions
 
     def messages(self) -> list[Message]:
         """What to send in this tick, each to its relay."""
@@ -198,13 +196,14 @@ class Group:
             self._choose_relay(peer)
             if not peer.relayed or peer.relayed.answered:
                 peer.dead = not peer.relayed
-            else:  # While this node is slow to build its tunnel, the peer is out but the relay is kept.
+            else:  # No echo has passed yet. If our tunnel is slow to come up, it dies but keeps its relay.
                 peer.dead |= self.now - peer.relay_since > self._timings.trial
         elif peer.dead or peer.relay:
             self._set_relay(peer, "")
             peer.dead, peer.offered_for = False, 0
 
     def _choose_relay(self, peer: Peer) -> None:
+        """Drop a relay that carries no echoes, and take the best offer if there is none or it is better."""
         relay, echoes, now, timings = self.by_name.get(peer.relay), peer.relayed, self.now, self._timings
         if echoes and (not relay or echoes.dead or (not echoes.answered and echoes.misses >= timings.trial)):
             if not echoes.answered:
@@ -213,8 +212,10 @@ class Group:
             relay = None
         peer.failed = {name: at for name, at in peer.failed.items() if now - at < timings.distrust}
         peer.offers = {name: at for name, at in peer.offers.items() if now - at <= timings.offer_life}
-        shunned = {name for name, at in peer.failed.items() if now - at < timings.shun}
-        usable = [self.by_name[name].member for name in peer.offers.keys() & self.by_name.keys() - shunned]
+        backing_off = {name for name, at in peer.failed.items() if now - at < timings.backoff}
+        usable = [
+            self.by_name[name].member for name in peer.offers.keys() & self.by_name.keys() - backing_off
+        ]
         peer.offered_for = peer.offered_for + 1 if usable and not peer.direct.answering else 0
         if peer.offered_for > (timings.patience if peer.dead else 0):
             best = min(
@@ -240,9 +241,10 @@ class Group:
 
 
 def _is_seeking(peer: Peer) -> bool:
+    """Whether a relay is wanted at once: the peer has just fallen silent, or is dead but may be reachable."""
     return peer.in_doubt or (peer.dead and bool(peer.offered_for or peer.relay))
 
 
 def _some(members: list[Member], turn: int) -> list[Member]:
-    """Two of them, and the next two at the next turn."""
+    """Two of the members, taken in rotation."""
     return [members[(2 * turn + step) % len(members)] for step in (0, 1)] if members else []

@@ -10,7 +10,7 @@ from edgeproxy.site.probes import Probe
 class Pods(Struct):
     """What a peer's pods have said since its own address fell silent."""
 
-    any_pod: Probe  # It answers whenever one of them does, and is dead until then.
+    any_pod: Probe  # Stands for all its pods: an answer from any counts. It starts out dead.
     ticks: int = 0  # Since the address fell silent.
     asked: bool = False  # Whether the peer has any pods to ask.
 
@@ -49,6 +49,7 @@ class Peer:
 
     @property
     def heard(self) -> bool:
+        """Its address has answered at some time, or its pods answer now."""
         return self.direct.answered or self.pods.vouch
 
     @property

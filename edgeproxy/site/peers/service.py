@@ -1,4 +1,4 @@
-"""The interface of this folder: takes the roster and the probes' outcomes, and says who is reached how."""
+"""The interface of this folder: from the members and the probes' outcomes, who is alive and by which path."""
 
 from collections.abc import Callable, Mapping
 
@@ -15,7 +15,7 @@ from edgeproxy.site.probes import KnownPeer
 
 
 class Reachability(Struct, frozen=True):
-    """All by the peer's name."""
+    """Both mappings are keyed by the peer's name."""
 
     states: dict[str, tuple[MemberState, Origin]] = {}
     relays: dict[str, str] = {}  # The member that a peer's frames go to, if not to the peer itself.
@@ -32,7 +32,7 @@ class Peers:
         self._reported: dict[str, tuple[str, str]] = {}
 
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer] | None = None) -> None:
-        """Given what an earlier agent knew, it starts afresh from that."""
+        """With `known`, an earlier agent's verdicts, it forgets its own and starts from those."""
         if known is not None:
             self.group.follow(Roster(), {})
         self.group.follow(roster, known or {})

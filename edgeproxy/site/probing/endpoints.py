@@ -1,4 +1,8 @@
-"""Which endpoints are probed, and what is published about them. No I/O."""
+"""Which endpoints are probed, and what is published about them. No I/O.
+
+While the uplink is down, the cloud marks a silent node's pods unready, and tells us so when it returns. For a
+grace period after that, an endpoint that was ready stays in use if it answers probes: it is *vouched* for.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
@@ -33,17 +37,17 @@ class Endpoints:
         self.dirty: set[Key] = set()
         self.left_out: set[Key] = set()  # Services for which MAX_PORTS leaves no room.
         self.grace_began: float | None = None
-        self._presumed_dead: dict[PortId, bool] = {}  # By an earlier agent.
+        self._presumed_dead: dict[PortId, bool] = {}  # An earlier agent's dead ports, with their `gone`.
         self._view, self._only_annotated, self._answers = view, only_annotated, answers
         self._publisher = publisher
         self._by_service: dict[Key, set[Probe]] = {}
         self._services: dict[Probe, tuple[Key, ...]] = {}
-        self._in_grace: dict[Key, dict[EndpointId, str]] = {}  # Ready when the link returned, with the pod.
+        self._in_grace: dict[Key, dict[EndpointId, str]] = {}  # Ready when the uplink returned: the pods.
         self._grace_count = 0
-        self._noted: set[Key] = set()  # Services whose entry above dates from the latest return.
+        self._noted: set[Key] = set()  # Services whose entry in `_in_grace` is of this grace period.
 
     def follow(self, limit: int) -> None:
-        """Catch up with changed Services, until they and their endpoints and ports number `limit`."""
+        """Catch up with some changed Services. Each Service, endpoint and port counts towards `limit`."""
         before = len(self.probes)
         while self.dirty and limit > 0:
             limit -= 1 + self._follow(self.dirty.pop())
@@ -138,7 +142,7 @@ class Endpoints:
     def _follow(self, key: Key) -> int:
         """Return how many endpoints and ports it went through."""
         found, earlier = self._ports(key), self._by_service.pop(key, set())
-        # What is probed stays so, in whatever order the view lists a Service that does not fit.
+        # Existing probes come first, so that a Service that does not fit keeps the same ones.
         wanted = {
             probe
             for probe in earlier
@@ -184,7 +188,7 @@ class Endpoints:
             self._publisher.update_probes(results, origin)
 
     def _vouched(self, key: Key) -> frozenset[EndpointId]:
-        """Every TCP port must answer. An endpoint that has none is taken on the word of its node."""
+        """Every TCP port must answer. For an endpoint that has none, its node must answer."""
         if not (spared := self._in_grace.get(key)):
             return frozenset()
         return frozenset(

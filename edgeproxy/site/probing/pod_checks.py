@@ -13,7 +13,7 @@ from edgeproxy.site.probing.endpoints import Endpoints
 
 _AT_ONCE = 2  # Ports, and as many echoes, for one member in one tick.
 _MAX_ADDRESSES = 16  # Of one member's endpoints, to choose from.
-_COPIES = 4  # Of each echo, while a member's life hangs on it.
+_COPIES = 4  # Of each echo, while it decides whether a member is dead.
 _MAX_COPIES = 100  # For all members together.
 
 

@@ -50,7 +50,7 @@ class Prober:
         self._context.problems.set("TooManyPorts", "probes", message if self.endpoints.left_out else None)
 
     def collect(self, members: Collection[str]) -> tuple[Outcomes, dict[str, bool]]:
-        """What has come in since the last tick, and of some members whether their pods answered."""
+        """The outcomes since the last tick, and for each member whose pods were asked, if any answered."""
         outcomes = self.wire.collect()
         return outcomes, self._pod_checks.judge(outcomes, members)
 
@@ -104,7 +104,10 @@ class Prober:
             self._wake()
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
-        """Not left to a task, or the view would refresh first and drop the endpoints for a moment."""
+        """The one observer that acts at once, and does not only mark work.
+
+        If a task did this, the view could refresh first, and drop the slice's endpoints for a moment.
+        """
         if isinstance(changed := new or old, EndpointSlice) and (began := self._grace_began()):
             self.endpoints.set_grace(began)
             self.endpoints.grant_grace(changed)

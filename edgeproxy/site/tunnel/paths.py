@@ -25,7 +25,7 @@ _RETRY_SECONDS = 1
 
 
 class Paths:
-    """Where pods are routed, there is a tunnel only from the need of a relay until it is unused again."""
+    """Where pods are routed, the tunnel is built when a relay is needed, and removed once it is unused."""
 
     def __init__(
         self, context: Context, host: HostMonitor, progress: Progress, changed: Callable[[], None]
@@ -36,7 +36,7 @@ class Paths:
         self.hops: dict[str, int] = {}  # Those that new flows take.
         self.rules: HopRules | None = None
         self.marks_in_use: frozenset[int] = frozenset()
-        self.needed = False
+        self.needed = False  # Whether a relay needs the tunnel.
         self.enabled = context.config.proxy.enabled
         self.unrouted = context.config.proxy.pod_network == "unrouted"
         self.marks = Marks(context.config.proxy.mark_mask)
@@ -54,7 +54,7 @@ class Paths:
         )
 
     def adopt(self, ids: Mapping[str, int]) -> None:
-        """Go on from where another agent is. Without its tunnel, no flow carries its ids."""
+        """Keep an earlier agent's hop ids, which running flows carry. Without its tunnel there are none."""
         self.needed = bool(index_of(HOP_LINK))
         self.ids = dict(ids) if self.needed else {}
 
@@ -111,7 +111,7 @@ class Paths:
         return await in_thread(usage.tracks_flows, addresses)
 
     async def _retire_addresses(self) -> None:
-        """Where a predecessor left a tunnel, once our rules have replaced its own."""
+        """Take release 0.1's addresses off the link, once our rules have replaced that agent's."""
         subject = f"the addresses of {HOP_LINK}"
         while link := index_of(HOP_LINK):
             await self._progress.tried.wait()

@@ -40,23 +40,21 @@ def test_names_whose_hashes_collide_get_numbers_that_both_agree_on():
 
 def test_a_node_keeps_its_hop_whoever_comes_and_goes():
     members = {name: Member(Identity(name, 5), "10.0.0.1") for name in "abc"}
-    first = assign_hops({name: members[name] for name in "bc"}, {})
-    second = assign_hops({name: members[name] for name in "ac"}, first)
+    first = assign_hops({name: members[name] for name in "bc"}, {}, MAX_HOP_ID)
+    second = assign_hops({name: members[name] for name in "ac"}, first, MAX_HOP_ID)
     assert second["c"] == first["c"] != second["a"]
 
 
 def test_hops_run_out_without_repeating():
-    hops = assign_hops({f"n{i}": Member(Identity(f"n{i}", i), "10.0.0.1") for i in range(MAX_HOP_ID + 5)}, {})
+    members = {f"n{i}": Member(Identity(f"n{i}", i), "10.0.0.1") for i in range(MAX_HOP_ID + 5)}
+    hops = assign_hops(members, {}, MAX_HOP_ID)
     assert sorted(hops.values()) == list(range(1, MAX_HOP_ID + 1))
 
 
 def test_hops_keep_clear_of_other_programs_marks_for_as_long_as_they_can():
     def ids(count):
-        return set(
-            assign_hops(
-                {f"n{i}": Member(Identity(f"n{i}", i * 7919), "10.0.0.1") for i in range(count)}, {}
-            ).values()
-        )
+        members = {f"n{i}": Member(Identity(f"n{i}", i * 7919), "10.0.0.1") for i in range(count)}
+        return set(assign_hops(members, {}, MAX_HOP_ID).values())
 
     assert ids(255) == set(range(1, 256))
     assert not ids(2000) & {mark & MAX_HOP_ID for mark in (0x1BD00, 0x1BD21, 0x1E00, 0x1337, 0x3F00, 0x1234)}
