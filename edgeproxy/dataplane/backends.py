@@ -40,11 +40,9 @@ def _in_order_of_preference() -> Iterator[str]:
 
 def remove_rules(keep: str = "") -> list[str]:
     """Remove the rules of every back end but one, and say what was there."""
-    removed = (
-        []
-        if keep == "nftables"
-        else [table for family in FAMILIES for table in nftables.remove_tables(family)]
-    )
+    removed = []
+    if keep != "nftables":
+        removed += [table for family in FAMILIES for table in nftables.remove_tables(family)]
     for name in _FLAVOURS.keys() - {keep}:
         try:
             backends = _open(name)

@@ -1,11 +1,10 @@
 """Keeps Service traffic passing where the host's iptables drop by default, as Docker and ufw have them do."""
 
 import logging
-import socket
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from edgeproxy.cluster.records import FAMILIES, Family
+from edgeproxy.cluster.records import FAMILIES, Family, socket_family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import accepts
 from edgeproxy.dataplane.iptables.chains import Chains
@@ -23,27 +22,26 @@ log = logging.getLogger(__name__)
 
 
 class _FilterTable:
-    """Of one family, in one flavour of iptables."""
+    """The filter table of one family, in one flavour of iptables."""
 
     def __init__(self, family: Family, tools: Tools) -> None:
         self.family, self.tools = family, tools
         self._written: Chains | None = None
         self._generation = 0  # Of nftables, when this table was last found right.
 
-    def needs_look(self, wanted: Chains) -> bool:
-        """It runs no program, so a node without iptables rules pays next to nothing."""
+    def may_be_wrong(self, wanted: Chains) -> bool:
+        """Whether the table may be wrong. This runs no program, so it costs an idle node next to nothing."""
         if self.tools.legacy:
             return self.tools.has_loaded("filter")
         with suppress(BackendError):  # The kernel has no nftables.
             if (wanted, generation := requests.generation()) != (self._written, self._generation):
-                domain = socket.AF_INET6 if self.family == 6 else socket.AF_INET
-                if any(name in accepts.BUILT_IN for name in requests.chain_names(domain, "filter")):
+                if set(requests.chain_names(socket_family(self.family), "filter")) & set(accepts.BUILT_IN):
                     return True
                 self._written, self._generation = wanted, generation
         return False
 
     def put_right(self, wanted: Chains) -> bool:
-        """Return whether that took a change. It blocks."""
+        """Bring our chains and their jumps up to date. Return whether anything changed. It blocks."""
         generation = 0 if self.tools.legacy else requests.generation()
         if script := accepts.script(wanted, self.tools.save("filter"), rewrite=wanted != self._written):
             self.tools.restore(script)
@@ -80,7 +78,7 @@ class ForwardPolicy:
             wanted = accepts.rules(vips, self._health_check_ports, self._marks) if proxy.enabled else {}
             failure = None
             try:
-                if table.needs_look(wanted) and await in_thread(table.put_right, wanted):
+                if table.may_be_wrong(wanted) and await in_thread(table.put_right, wanted):
                     log.debug("followed the policies of %s", table.tools.name)
             except BackendError as error:
                 failure = f"Service traffic is lost if it drops by default: {error}"
@@ -92,7 +90,7 @@ def remove() -> list[str]:
     return [
         f"the chains {accepts.PREFIX}* of {table.tools.name}"
         for table in _filter_tables()
-        if table.needs_look({}) and table.put_right({})
+        if table.may_be_wrong({}) and table.put_right({})
     ]
 
 

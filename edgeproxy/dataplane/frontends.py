@@ -37,6 +37,8 @@ from edgeproxy.scope.view import ViewReader
 MAX_TARGETS = 250_000  # Its frontends, times the endpoints of each.
 MAX_EXTERNAL_FRONTENDS = 20_000
 
+_PROTOCOLS = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}  # Unlike `lower`, it makes no new strings.
+
 
 class NodeSetup(Struct, frozen=True):
     """All that frontends depend on, besides the Service itself."""
@@ -58,7 +60,7 @@ class NodeSetup(Struct, frozen=True):
 def setup_of(config: Config, view: ViewReader) -> NodeSetup:
     store, found, dns = view.store, view.findings.latest, config.dns
     node, hops = store.own_node, found.hops.value if found.hops else Hops()
-    # A laptop's view has no findings, and so knows no hops. It takes every endpoint to be within reach.
+    # A command that runs off the node has no findings, and so no hops. It takes every endpoint as reachable.
     unrouted = config.proxy.pod_network == "unrouted" and found.hops is not None
     return NodeSetup(
         Locality(
@@ -92,9 +94,8 @@ def why_left_alone(scoped: ScopedService, setup: NodeSetup) -> str | None:
     if names.PROXY_NAME in service.labels:
         return f"it has the label {names.PROXY_NAME}"
     if (names.EDGEMESH_PROXY_NAME in service.labels) != setup.only_edgemesh_labelled:
-        return (
-            f"it {'lacks' if setup.only_edgemesh_labelled else 'has'} the label {names.EDGEMESH_PROXY_NAME}"
-        )
+        verb = "lacks" if setup.only_edgemesh_labelled else "has"
+        return f"it {verb} the label {names.EDGEMESH_PROXY_NAME}"
     if service.type == "LoadBalancer" and service.annotations.get(names.OPENYURT_DISCARD) == "true":
         return f"it has the annotation {names.OPENYURT_DISCARD}"
     if setup.only_scoped and not scoped.scope.annotated and service.key not in setup.gateways:
@@ -117,14 +118,14 @@ def listens_in_pool(service: Service, node_pool: str) -> bool:
 def target_limit(service: Service, setup: NodeSetup) -> int:
     """How many endpoints each port may have, so that the Service stays within MAX_TARGETS."""
     extra = _external_frontends(service, setup)
-    frontends = len(service.cluster_ips) * len(service.ports) + (
-        extra if extra <= MAX_EXTERNAL_FRONTENDS else 0
-    )
+    frontends = len(service.cluster_ips) * len(service.ports)
+    if extra <= MAX_EXTERNAL_FRONTENDS:  # Otherwise none of those is served.
+        frontends += extra
     return max(1, MAX_TARGETS // max(1, frontends))
 
 
 def why_cut_short(service: Service, setup: NodeSetup, selector: Selector) -> str | None:
-    """For when its frontends have been worked out. None if it is served in full."""
+    """None if the Service is served in full. Call it after `each_frontend` has run with this selector."""
     if _external_frontends(service, setup) > MAX_EXTERNAL_FRONTENDS:
         return (
             f"its ports at NodePorts and external addresses come to more than {MAX_EXTERNAL_FRONTENDS:,},"
@@ -196,7 +197,6 @@ def _port_frontends(
     endpoints = PortEndpoints(selector, family, port)
     cluster = endpoints.cluster()
     serving = endpoints.serving() if protocol == "udp" else ()
-
     gateways = setup.gateways.get(service.key, ())
 
     def balance(targets: tuple[Target, ...], masquerade: Masquerade) -> Action:
@@ -242,9 +242,8 @@ def _port_frontends(
         yield frontend(ANY_LOCAL, port.node_port, inside, outside)
         # A gateway address serves no NodePort. Refuse it there, or a kube-proxy beside us would serve it.
         if (port.node_port, port.protocol) not in exposure.ports:
-            for (
-                address
-            ) in exposure.gateways:  # Dated last, so that any Service with this port at that address wins.
+            # The refusal claims to be the youngest Service, so that any with this port at that address wins.
+            for address in exposure.gateways:
                 yield structs.replace(frontend(address, port.node_port, Verdict.REFUSE), created="9999")
     if port.node_port and setup.localhost_node_ports and family == 4:
         onward = Balance((Target(LOCALHOST_SERVER, port.node_port),), Masquerade.NEVER)
@@ -265,14 +264,11 @@ def _port_frontends(
         )
 
 
-_PROTOCOLS = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp"}
-
-
 def _of_family(addresses: tuple[str, ...], family: Family) -> list[str]:
-    return [address for address in addresses if family_of(address) == family and can_be_served(address)]
+    return [address for address in addresses if family_of(address) == family and _can_be_served(address)]
 
 
-def can_be_served(address: str) -> bool:
+def _can_be_served(address: str) -> bool:
     """The API refuses these kinds of address as externalIPs, but accepts them in a load balancer's status."""
     parsed = ipaddress.ip_address(address)
     return not (parsed.is_loopback or parsed.is_unspecified or parsed.is_multicast)

@@ -42,10 +42,8 @@ class HealthChecks:
 
     def publish(self, checks: Mapping[Key, Check]) -> None:
         """Call it after the rules are in the kernel: a balancer acts on the answer at once."""
-        before, self._by_port = (
-            self._by_port,
-            {each.port: (key, each.local_endpoints) for key, each in checks.items()},
-        )
+        before = self._by_port
+        self._by_port = {each.port: (key, each.local_endpoints) for key, each in checks.items()}
         for port in before.keys() - self._by_port.keys():
             self._context.sockets.release(socket.SOCK_STREAM, self._address, port)
             self._context.problems.clear("PortTaken", f"healthCheckNodePort {port}")
@@ -69,10 +67,8 @@ class HealthChecks:
         try:
             listener = self._context.sockets.listen(socket.SOCK_STREAM, self._address, port)
         except OSError as error:
-            service = "/".join(self._by_port[port][0])
-            self._context.problems.report(
-                "PortTaken", subject, f"cannot listen for {service}: {error.strerror}"
-            )
+            message = f"cannot listen for {'/'.join(self._by_port[port][0])}: {error.strerror}"
+            self._context.problems.report("PortTaken", subject, message)
             return None
         self._context.problems.clear("PortTaken", subject)
         return listener

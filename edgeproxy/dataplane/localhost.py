@@ -22,19 +22,14 @@ from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread
 
 _PEER = "edgeproxy-lo1"
-# Of both ends. A link without ARP sends to its own address, which is then the peer's.
+# A link without ARP sends each frame to its own MAC address. Both ends have this one, so the peer takes it.
 _MAC = "02:65:64:67:65:7f"
 _RETRY_SECONDS = 5
 
 # linux/if.h, ip.h and rtnetlink.h
 _UP_WITHOUT_ARP, _ROUTE_LOCALNET = 0x1 | 0x80, 26
-_HOST_ROUTE = {
-    "family": socket.AF_INET,
-    "dst_len": 32,
-    "proto": 4,
-    "scope": 253,
-    "type": 1,
-}  # Static, on link.
+# A static route to one address on the link.
+_HOST_ROUTE = {"family": socket.AF_INET, "dst_len": 32, "proto": 4, "scope": 253, "type": 1}
 
 
 class LocalhostLinks:

@@ -82,6 +82,9 @@ class Frontend(Struct, frozen=True, gc=False):
     lingering: tuple[Target, ...] = ()  # They get no new flows, but may keep the UDP flows that they have.
     created: str = ""  # The Service's age, which settles who gets a VIP that two of them claim.
 
+    def action_for(self, outside: bool) -> Action | None:
+        return self.outside if outside else self.action
+
     def balances(self) -> list[Balance]:
         return [action for action in (self.action, self.outside) if isinstance(action, Balance)]
 

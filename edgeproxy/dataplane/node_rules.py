@@ -24,8 +24,8 @@ class NodeRules:
         self, context: Context, host: HostMonitor, dns: DnsPath, health_checks: HealthChecks
     ) -> None:
         self.dns, self.health_checks = dns, health_checks
-        # At start, these rules then precede the Services'. Otherwise a tracked query that the last agent kept
-        # from kube-dns's pods, by its Services' rules alone, would reach them for a moment.
+        # Under --dns-conntrack, the last agent may have taken kube-dns's queries in its Services' rules. So
+        # our DNS rules are written before those are replaced, or queries would briefly reach kube-dns's pods.
         self.go_first = context.config.dns.conntrack
         self._context, self._host = context, host
         self.forward_policy, self._localhost = ForwardPolicy(context), LocalhostLinks(context, host)

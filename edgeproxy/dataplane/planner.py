@@ -22,7 +22,7 @@ from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.scope.choice import ScopedService
 
-# Work is counted in endpoints, each of which takes about a microsecond.
+# Work is counted in units of one endpoint, which takes about a microsecond. `plan` pauses after _STEP_COST.
 _FRONTEND_COST, _CLAIM_COST, _STEP_COST = 20, 7, 3000
 
 
@@ -60,7 +60,7 @@ class Planner:
         write. If the caller stops early, the next call first finishes what was begun.
         """
         spent = 0
-        for next_batch in (self._plan_dirty(), iter(())):
+        for next_batch in (self._plan_dirty(), iter(())):  # The rest of the last batch, and then a new one.
             for cost in self._batch:
                 if (spent := spent + cost) >= _STEP_COST:
                     spent = 0
@@ -91,17 +91,13 @@ class Planner:
             cut_short = why_cut_short(scoped.service, setup, selector) if frontends else None
         self._context.problems.set("ServiceTooLarge", self._reference(key), cut_short)
 
-        contenders: set[Key] = set()
-        changed = False
+        claimants: set[Key] = set()
         for vip, rivals in self.claims.claim(key, frontends):
             self._changed.add(vip)
-            contenders.update(rivals)
-            changed = True
+            claimants.update((key, *rivals))
             yield _CLAIM_COST
-        for contender in (key, *contenders) if contenders else ():
-            self._report_conflict(contender)
-        if changed and not contenders:
-            self._context.problems.clear("AddressConflict", ObjectRef("Service", *key))
+        for claimant in claimants:
+            self._report_conflict(claimant)
 
         self.checks.pop(key, None)
         listens = scoped and listens_in_pool(scoped.service, setup.node_pool)
@@ -117,7 +113,7 @@ class Planner:
         return changes
 
     def take_trigger_times(self) -> list[float]:
-        """Those of the changes that have been planned."""
+        """When each change that has been planned since the last call was made in the cloud."""
         times = [at for key, at in self._triggers.items() if key not in self.dirty]
         self._triggers = {key: at for key, at in self._triggers.items() if key in self.dirty}
         return times
@@ -127,8 +123,8 @@ class Planner:
             self.dirty.add(scoped.service.key)
 
     def _note_trigger(self, old: Record | None, new: Record | None) -> None:
-        fresh = isinstance(new, EndpointSlice) and new.changed_at > self._started_at
-        if fresh and isinstance(new, EndpointSlice) and new.changed_at != getattr(old, "changed_at", 0):
+        before = old.changed_at if isinstance(old, EndpointSlice) else 0
+        if isinstance(new, EndpointSlice) and new.changed_at > self._started_at and new.changed_at != before:
             self._triggers.setdefault(new.service_key, new.changed_at)
 
     def _report_conflict(self, key: Key) -> None:

@@ -28,7 +28,8 @@ def difference(old: tuple[Target, ...], new: tuple[Target, ...]) -> tuple[list[T
         return [], []
     if not old or not new:
         return list(old), list(new)
-    # Unchanged slices give the very same objects, which compare much faster than they hash.
+    # First strip the blocks that are equal at either end. Unchanged slices give the very same objects, which
+    # compare much faster than they hash. Each round reverses the lists, so two restore their order.
     for _ in ("from the front", "from the back"):
         same = 0
         while same < len(old) and old[same : same + BLOCK] == new[same : same + BLOCK]:

@@ -20,8 +20,8 @@ class Flow(NamedTuple):
 class Sweep(Struct):
     vips: Mapping[Vip, Frontend | None]  # Those to check, and what each leads to now.
     local_addresses: Collection[str]
-    listeners: Collection[DnsListener] = ()  # Those whose flows are tracked.
-    rearranged: Collection[Vip] = ()  # Their VIPs at which some client should now go elsewhere.
+    listeners: Collection[DnsListener] = ()  # The DNS listeners whose flows are tracked.
+    to_flush: Collection[Vip] = ()  # DNS VIPs whose takeover has changed: all of their UDP flows go.
     _allowed: dict[Vip, set[tuple[str, int, int]]] = {}  # Built for a VIP when its first flow is met.
 
     def is_stale(self, flow: Flow) -> bool:
@@ -30,7 +30,7 @@ class Sweep(Struct):
             vip = vip._replace(address=ANY_LOCAL)
         if vip not in self.vips or (vip.protocol != "udp" and flow.replied):
             return False  # An established connection is never cut.
-        if vip.protocol == "udp" and vip in self.rearranged:
+        if vip.protocol == "udp" and vip in self.to_flush:
             return True  # A flow does not say which link it came by, so all start anew.
         if any((each.vip, vip.address, each.filtered_port) == flow[:3] for each in self.listeners):
             return False

@@ -28,10 +28,8 @@ class Sweeper:
     def __init__(self, context: Context, host: HostMonitor, frontends: Mapping[Vip, Frontend]) -> None:
         self.deleted = 0
         self._problems, self._host, self._frontends = context.problems, host, frontends
-        self._marks, self._file = (
-            Marks(context.config.proxy.mark_mask),
-            context.config.state_dir / UNSWEPT_FILE,
-        )
+        self._marks = Marks(context.config.proxy.mark_mask)
+        self._file = context.config.state_dir / UNSWEPT_FILE
         self._pending: dict[Vip, bool] = {}  # Whether all of the VIP's UDP flows must go.
         self._listeners: frozenset[DnsListener] = frozenset()
         self._knows_dns = asyncio.Event()  # Until then, a predecessor's queries in flight would look stale.
@@ -45,7 +43,7 @@ class Sweeper:
             self._wakeup()
 
     def follow_dns(self, rules: DnsRules, first: bool) -> None:
-        """Likewise, for the flows of DNS. `first` spares those that a predecessor began."""
+        """Call it once the kernel has these rules. With `first`, a predecessor's DNS flows are spared."""
         listeners = frozenset(each for each in rules.listeners if each.tracked and each.vip.protocol == "udp")
         self.check(() if first else (each.vip for each in listeners ^ self._listeners), all_flows=True)
         self._listeners = listeners
@@ -69,16 +67,16 @@ class Sweeper:
 
     async def _sweep(self) -> bool:
         taken, self._pending, failure = self._pending, {}, None
-        rearranged = {vip for vip, all_flows in taken.items() if all_flows}
+        to_flush = {vip for vip, all_flows in taken.items() if all_flows}
         frontends = {vip: self._frontends.get(vip) for vip in taken}
-        sweep = Sweep(frontends, self._host.facts.addresses, self._listeners, rearranged)
+        sweep = Sweep(frontends, self._host.facts.addresses, self._listeners, to_flush)
         try:
             self.deleted += await in_thread(conntrack.delete_stale, sweep, self._marks)
-            taken, rearranged = {}, set()
+            taken, to_flush = {}, set()
         except OSError as error:
             failure = f"cannot clear stale flows: {error}"
         finally:  # What has failed, or was interrupted, is tried again.
             self.check(taken)
-            self.check(rearranged, all_flows=True)
+            self.check(to_flush, all_flows=True)
         self._problems.set("ConntrackFailed", "conntrack", failure)
         return failure is None

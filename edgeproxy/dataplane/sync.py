@@ -99,9 +99,8 @@ class Sync:
     async def kernel_agrees(self, service: Key) -> bool:
         async with self._kernel:
             for family, writer in self.writers.items():
-                frontends = [
-                    each for each in self._planner.claims.held_by(service) if each.vip.family == family
-                ]
+                held = self._planner.claims.held_by(service)
+                frontends = [each for each in held if each.vip.family == family]
                 if frontends and not (writer.trusted and await in_thread(writer.backend.holds, frontends)):
                     return False
         return self.phase is Phase.FOLLOWING
@@ -130,11 +129,8 @@ class Sync:
             await asyncio.sleep(self.writers[4].backend.drift_check_seconds)
             async with self._kernel:
                 for writer in (each for each in self.writers.values() if not each.retired):
-                    backend = writer.backend
-                    drift = (
-                        await in_thread(backend.drifted) if backend.drift_check_blocks else backend.drifted()
-                    )
-                    if drift:
+                    check = writer.backend.drifted
+                    if drift := await in_thread(check) if writer.backend.drift_check_blocks else check():
                         log.warning("%s; restoring them", drift)
                         self.stats.drift_repairs += 1
                         writer.distrust()
@@ -213,9 +209,7 @@ class Sync:
         for key in self.progress.skipped | skipped.keys():
             message = f"the kernel refuses its rules: {skipped[key]}" if key in skipped else None
             self._context.problems.set("ServiceSkipped", f"Service {'/'.join(key)}", message)
-        if (now := (frozenset(failures), frozenset(skipped))) != (
-            self.progress.failing,
-            self.progress.skipped,
-        ):
+        now = frozenset(failures), frozenset(skipped)
+        if now != (self.progress.failing, self.progress.skipped):
             self.progress.failing, self.progress.skipped = now
             self.progress.notify()

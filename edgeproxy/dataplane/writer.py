@@ -142,15 +142,13 @@ class Writer:
             for frontend in self._wanted.values():
                 by_service.setdefault(frontend.service, []).append(frontend)
             self._find_refused(list(by_service.values()))
-            accepted = [
-                frontend for frontend in self._wanted.values() if frontend.service not in self.skipped
-            ]
+            accepted = [each for each in self._wanted.values() if each.service not in self.skipped]
             before = self.backend.rewrite(accepted, pod_cidrs)
         # While the rules were missing, any VIP may have let a flow pass untranslated.
         self._unswept |= before | self._wanted.keys()
 
     def _find_refused(self, services: list[list[Frontend]]) -> None:
-        """Halve until each refusal has one Service to blame."""
+        """Bisect the Services, and put each one that the kernel refuses in `skipped`."""
         try:
             self.backend.try_out([frontend for frontends in services for frontend in frontends])
         except BackendError as error:
@@ -162,6 +160,6 @@ class Writer:
 
 
 def _uses(rules: HostRules, family: Family) -> bool:
-    """Hops run over IPv4 wherever the nodes have it."""
+    """Whether the node's own rules need this family. Hops need IPv6 only if no peer has IPv4."""
     peer_families = set(map(family_of, rules.hops.peers if rules.hops else ()))
     return bool(rules.dns.of_family(family)) or peer_families == {family}

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from edgeproxy.dataplane.backend import BackendError
+from edgeproxy.dataplane.iptables import tools
 from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.nftables.library import Nft
 from edgeproxy.runtime import programs
@@ -18,6 +19,8 @@ _TIMEOUT_SECONDS = 30
 
 
 class Hidden(NamedTuple):
+    """The addresses to keep out of ARP, and the links on which to do so."""
+
     addresses: tuple[str, ...] = ()
     links: tuple[str, ...] = ()  # A name may end in `*`.
     senders: tuple[tuple[str, str], ...] = ()  # A link, and the address that its requests should name.
@@ -36,7 +39,7 @@ def write(hidden: Hidden) -> None:
                 nft.change(f"arp {_TABLE}", _nft_script(hidden._replace(senders=())))
     except BackendError as error:
         try:
-            write_arptables(hidden)
+            _write_arptables(hidden)
         except BackendError as other:
             raise BackendError(f"nftables: {error}; arptables: {other}") from other
 
@@ -54,7 +57,7 @@ def remove() -> list[str]:
     return removed
 
 
-def write_arptables(hidden: Hidden) -> None:
+def _write_arptables(hidden: Hidden) -> None:
     for built_in, chain in _CHAINS.items():
         with suppress(BackendError):  # It exists.
             _arptables("-N", chain)
@@ -92,7 +95,4 @@ def _nft_script(hidden: Hidden) -> str:
 def _arptables(*arguments: str) -> str:
     if not (program := programs.find("arptables-legacy")):
         raise BackendError("arptables-legacy is missing: install the package arptables")
-    try:
-        return programs.run([program, *arguments], _TIMEOUT_SECONDS)
-    except OSError as error:
-        raise BackendError(str(error)) from error
+    return tools.run([program, *arguments], seconds=_TIMEOUT_SECONDS)

@@ -1,12 +1,11 @@
 """Applies the iptables chains to the kernel."""
 
 import re
-import socket
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from edgeproxy.cluster.records import Family
+from edgeproxy.cluster.records import Family, socket_family
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import hooks, host_rules, tools, tree
 from edgeproxy.dataplane.iptables.chains import HOST_PREFIX, PREFIX, Chains
@@ -123,7 +122,7 @@ class IptablesBackend:
         return removed
 
     def _has_nft_chains(self) -> bool:
-        domain = socket.AF_INET6 if self._family == 6 else socket.AF_INET
+        domain = socket_family(self._family)
         names = (requests.chain_names(domain, table) for table in ("raw", "mangle", "nat", "filter"))
         return any(name.startswith((PREFIX, _TRIAL_PREFIX)) for each in names for name in each)
 

@@ -30,9 +30,11 @@ def masquerade_bit(marks: Marks) -> str:
 
 
 def verdict_mark(marks: Marks, verdict: Verdict) -> str:
-    """It asks to masquerade a flow that is not translated, and has an id but no hop, as no other mark does.
+    """The mark by which the nat table asks the filter table to refuse or drop a packet.
 
-    Only the id's lowest eight bits take part, since Cilium rewrites the default's other four on the way.
+    No other packet has it: it sets bits of a hop's id without the hop's flag, and the masquerade bit on a
+    flow that is not translated. Only the id's lowest eight bits take part, since Cilium rewrites the
+    default mask's other four on the way.
     """
     id_bits = sum(marks.bits[:-2][:8])
     value = marks.masquerade | id_bits ^ marks.bits[verdict is Verdict.DROP]
@@ -69,7 +71,7 @@ def _entry(vip: Vip) -> str:
 
 
 def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) -> Chains:
-    """Those of a large frontend lead on to its `block_chains`."""
+    """The chains that a flow to this VIP passes. Those of a large frontend lead on to its `block_chains`."""
     entry = _entry(frontend.vip)
     rules = [f"{_FROM_NODE} -j RETURN"] if frontend.ignores_node else []
     chains = {entry: rules}
@@ -88,7 +90,7 @@ def frontend_chains(frontend: Frontend, pod_cidrs: Sequence[str], marks: Marks) 
 
 
 def _action_rules(frontend: Frontend, outside: bool, chains: Chains, marks: Marks) -> list[str]:
-    action = frontend.outside if outside and frontend.outside else frontend.action
+    action = frontend.action_for(outside) or frontend.action
     if not isinstance(action, Balance):
         # Returning from a ClusterIP's chain would meet the rule that refuses its undefined ports.
         ignore = "ACCEPT" if frontend.is_cluster_ip else "RETURN"
@@ -114,10 +116,7 @@ def block_chains(
     frontend: Frontend, outside: bool, slots: Sequence[Target], index: int, marks: Marks
 ) -> Chains:
     """One block of a large frontend's slots. There are none past the last slot."""
-    action, targets = (
-        frontend.outside if outside else frontend.action,
-        slots[index * BLOCK : (index + 1) * BLOCK],
-    )
+    action, targets = frontend.action_for(outside), slots[index * BLOCK : (index + 1) * BLOCK]
     if not (targets and isinstance(action, Balance)):
         return {}
     chains: Chains = {}
@@ -141,11 +140,11 @@ def _target_rules(
     targets: Sequence[Target],
     chains: Chains,
     marks: Marks,
-    *apart: object,
+    *salt: object,
 ) -> tuple[list[str], list[str]]:
     """The rules that return a client to its endpoint, and those that pick one at random.
 
-    A target that needs a chain of its own gets it in `chains`, under a name that includes `apart`.
+    A target that needs a chain of its own gets it in `chains`, under a name that also depends on `salt`.
     """
     recalls, picks = [], []
     protocol = f"-p {frontend.vip.protocol} "
@@ -155,7 +154,7 @@ def _target_rules(
         if not (action.affinity_seconds or target.hop):
             picks.append(protocol + chance + translate)
             continue
-        own = f"{PREFIX}T-{_digest(*frontend.vip, target.address, target.port, target.hop, *apart)}"
+        own = f"{PREFIX}T-{_digest(*frontend.vip, target.address, target.port, target.hop, *salt)}"
         chains[own] = [*_hop_rules(target, marks), protocol + translate]
         picks.append(f"{chance}-j {own}")
         if action.affinity_seconds:

@@ -42,23 +42,17 @@ def services_filter(marks: Marks) -> Table:
 
 
 def tables(family: Family, rules: HostRules, marks: Marks) -> dict[str, Table]:
-    parts = [dns_rules.rules(rules.dns.of_family(family), rules.dns.outside_links)]
-    parts.append(
-        {
-            ("filter", "INPUT"): [
-                f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in rules.health_check_ports
-            ]
-        }
-    )
+    by_chain = dns_rules.rules(rules.dns.of_family(family), rules.dns.outside_links)
+    for port in rules.health_check_ports:
+        by_chain.setdefault(("filter", "INPUT"), []).append(f"-p tcp -m tcp --dport {port} -j ACCEPT")
     if rules.localhost_node_ports and family == 4:
         from_loopback = f"-s 127.0.0.0/8 -o {LOCALHOST_LINK} -j SNAT --to-source {LOCALHOST_CLIENT}"
-        parts.append({("nat", "POSTROUTING"): [from_loopback]})
+        by_chain["nat", "POSTROUTING"] = [from_loopback]
     made = hops.tables(family, rules.hops, marks) if rules.hops else {}
-    for part in parts:
-        for (name, built_in), lines in part.items():
-            if lines:
-                table, chain = made.setdefault(name, Table({}, [])), HOST_PREFIX + built_in
-                if chain not in table.chains and built_in != dns_rules.TAKE:
-                    table.hooks.append(Hook(built_in, chain))
-                table.chains.setdefault(chain, []).extend(lines)
+    for (name, built_in), lines in by_chain.items():
+        if lines:
+            table, chain = made.setdefault(name, Table({}, [])), HOST_PREFIX + built_in
+            table.chains[chain] = lines
+            if built_in != dns_rules.TAKE:
+                table.hooks.append(Hook(built_in, chain))
     return made

@@ -40,13 +40,14 @@ class Tools:
     def save(self, table: str = "") -> str:
         """By default all tables. Naming a legacy table loads it."""
         command = [self._save, "--table", table] if table else [self._save]
-        return "" if self.legacy and not legacy_tables(self._family) else self._run(command, "")
+        return "" if self.legacy and not legacy_tables(self._family) else run(command)
 
     def restore(self, script: str) -> None:
-        self._run([self._restore, "--noflush", "--wait", str(_LOCK_WAIT_SECONDS)], script)
+        run([self._restore, "--noflush", "--wait", str(_LOCK_WAIT_SECONDS)], script)
 
-    def _run(self, command: list[str], stdin: str) -> str:
-        try:
-            return programs.run(command, _TIMEOUT_SECONDS, stdin)
-        except OSError as error:
-            raise BackendError(str(error)) from error
+
+def run(command: list[str], stdin: str = "", seconds: float = _TIMEOUT_SECONDS) -> str:
+    try:
+        return programs.run(command, seconds, stdin)
+    except OSError as error:
+        raise BackendError(str(error)) from error

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.iptables import chains
 from edgeproxy.dataplane.iptables.chains import PREFIX, Chains
-from edgeproxy.dataplane.marks import DEFAULT_MARKS, Marks
+from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import HOP_LINK, Balance, Change, Frontend, Target, Vip
 from edgeproxy.dataplane.slots import BLOCK, blocks, difference, is_large, reassign
 
@@ -24,11 +24,10 @@ _ROOTS = (_ADDRESSES, _NODE_PORTS, _HAIRPINS)
 _PLACE = attrgetter("service", "is_cluster_ip", "is_gateway")  # With the VIP, all that its paths depend on.
 
 _Path: TypeAlias = list[tuple[str, str]]  # From a root to a leaf: each chain, and its rule on the way.
-_Way: TypeAlias = tuple[_Path, str]  # The path to a leaf, and that leaf.
 
 
 class Tree:
-    def __init__(self, family: Family, pod_cidrs: Sequence[str], marks: Marks = DEFAULT_MARKS) -> None:
+    def __init__(self, family: Family, pod_cidrs: Sequence[str], marks: Marks) -> None:
         self._family, self._marks = family, marks
         self._pod_cidrs = pod_cidrs
         self._frontend_chains: Chains = {}
@@ -54,10 +53,10 @@ class Tree:
         return chains.shared_chains(self._pod_cidrs, self._marks) | fixed | branches | self._frontend_chains
 
     def chains_of(self, frontend: Frontend) -> Chains:
-        """Its own, and those on the way to them."""
+        """A frontend's own chains, and the branches that lead to them."""
         hairpins = self._hairpins(each for balance in frontend.balances() for each in balance.targets)
-        way = {name for path in self._paths(frontend) + hairpins for name, _ in path}
-        found = {name: self._branch(name) for name in way}
+        branches = {name for path in self._paths(frontend) + hairpins for name, _ in path}
+        found = {name: self._branch(name) for name in branches}
         for outside in (False, True):
             if is_large(targets := _targets(frontend, outside)):
                 slots = self._slots.get((frontend.vip, outside), ())
@@ -114,7 +113,7 @@ class Tree:
         before = self._slots.pop((old.vip, outside), []) if old else []
         after = list(targets) if is_large(targets := _targets(new, outside)) else []
         changed: Iterable[int] = range(max(len(before), len(after)))
-        if old and new and before and after and _affinity(old, outside) == _affinity(new, outside):
+        if old and new and before and after and _block_inputs(old, outside) == _block_inputs(new, outside):
             after = before.copy()
             changed = [*reassign(after, went, came), *range(len(after), len(before))]
         if new and after:
@@ -126,8 +125,9 @@ class Tree:
         self, frontend: Frontend | None, outside: bool, slots: Sequence[Target], indexes: Iterable[int]
     ) -> Chains:
         found: Chains = {}
-        for index in indexes:
-            found |= chains.block_chains(frontend, outside, slots, index, self._marks) if frontend else {}
+        if frontend:
+            for index in indexes:
+                found |= chains.block_chains(frontend, outside, slots, index, self._marks)
         return found
 
     def _count(self, chain: str, rule: str, step: int) -> bool:
@@ -145,7 +145,7 @@ class Tree:
     def _paths(self, frontend: Frontend) -> list[_Path]:
         vip, entry = frontend.vip, chains.entry_rule(frontend)
         if not vip.address:
-            paths = [_with_leaf_rule(_port_way(vip.protocol, vip.port), entry)]
+            paths = [_by_port(vip, entry)]
         else:
             paths = [self._by_address(_ADDRESSES, vip.address, entry)]
         if frontend.is_cluster_ip:
@@ -161,37 +161,35 @@ class Tree:
 
     def _by_address(self, root: str, address: str, rule: str) -> _Path:
         low = IPv6Address(address).packed[-1] if self._family == 6 else int(address.rpartition(".")[2])
-        return _with_leaf_rule(_address_way(self._family, root, low), rule)
+        path, leaf = _path_to_leaf(self._family, root, low)
+        return [*path, (leaf, rule)]
 
 
 def _targets(frontend: Frontend | None, outside: bool) -> tuple[Target, ...]:
-    action = frontend and (frontend.outside if outside else frontend.action)
+    action = frontend and frontend.action_for(outside)
     return action.targets if isinstance(action, Balance) else ()
 
 
-def _affinity(frontend: Frontend, outside: bool) -> object:
+def _block_inputs(frontend: Frontend, outside: bool) -> object:
     """All that a block's rules depend on, besides its VIP and its targets."""
-    action = frontend.outside if outside else frontend.action
+    action = frontend.action_for(outside)
     return frontend.service, frontend.port_name, isinstance(action, Balance) and action.affinity_seconds
 
 
 @cache
-def _address_way(family: Family, root: str, low: int) -> _Way:
+def _path_to_leaf(family: Family, root: str, low: int) -> tuple[_Path, str]:
+    """The path to the leaf chain for addresses whose last byte is `low`, and that chain's name."""
     as_address = IPv6Address if family == 6 else IPv4Address
     middle, leaf = f"{root}-{low & 15:X}", f"{root}-{low:02X}"
     to_middle = f"-d {as_address(low & 15)}/{as_address(15)} -j {middle}"
     return [(root, to_middle), (middle, f"-d {as_address(low)}/{as_address(255)} -j {leaf}")], leaf
 
 
-def _port_way(protocol: str, port: int) -> _Way:
+def _by_port(vip: Vip, rule: str) -> _Path:
     def step(width: int) -> tuple[str, str]:
-        first = port - port % width
-        name = f"{_NODE_PORTS}-{protocol[0].upper()}{first}+{width}"
-        return name, f"-p {protocol} -m {protocol} --dport {first}:{first + width - 1} -j {name}"
+        first = vip.port - vip.port % width
+        name = f"{_NODE_PORTS}-{vip.protocol[0].upper()}{first}+{width}"
+        return name, f"-p {vip.protocol} -m {vip.protocol} --dport {first}:{first + width - 1} -j {name}"
 
     (middle, to_middle), (leaf, to_leaf) = step(256), step(16)
-    return [(_NODE_PORTS, to_middle), (middle, to_leaf)], leaf
-
-
-def _with_leaf_rule(way: _Way, rule: str) -> _Path:
-    return [*way[0], (way[1], rule)]
+    return [(_NODE_PORTS, to_middle), (middle, to_leaf), (leaf, rule)]

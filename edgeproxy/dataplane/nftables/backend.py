@@ -28,7 +28,7 @@ import itertools
 import re
 import socket
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -65,9 +65,8 @@ class NftablesBackend:
         self._table = self._live.layout.table
 
     def rewrite(self, frontends: Collection[Frontend], pod_cidrs: Sequence[str]) -> set[Vip]:
-        taken = (
-            int(found[1]) for name in itertools.chain(*self._objects()) if (found := _GENERATION.match(name))
-        )
+        chains, maps = self._objects()
+        taken = [int(found[1]) for found in map(_GENERATION.match, chains + maps) if found]
         self._live = self._generation(0)  # What was known of the old one is in doubt, and takes memory.
         fresh = self._generation(1 + max(taken, default=0))
         following = fresh.layout
@@ -75,17 +74,13 @@ class NftablesBackend:
             # This comes first: it goes over a socket of its own, so it would pass for someone else's change.
             requests.add_verdict_maps(self._domain, layout.TABLE, following.verdict_maps())
             self._watch(layout.TABLE)
-            chains, maps = (
-                [name for name in names if not name.startswith(following.prefix)] for names in self._objects()
-            )
+            chains, maps = self._objects(lambda name: not name.startswith(following.prefix))
             self._inherit_ids(fresh, maps, frontends)
             self._change(following.skeleton(pod_cidrs))
             self._apply(fresh, [(None, frontend) for frontend in frontends])
             self._switch_to(following)
         except BackendError:  # Retries must not pile up half-built generations.
-            self._delete(
-                *([name for name in names if name.startswith(following.prefix)] for names in self._objects())
-            )
+            self._delete(*self._objects(lambda name: name.startswith(following.prefix)))
             raise
         self._live = fresh
         vips = self._udp_vips(maps)
@@ -139,7 +134,10 @@ class NftablesBackend:
             requests.delete_table(self._domain, _TRIAL_TABLE)
 
     def holds(self, frontends: Collection[Frontend]) -> bool:
-        """A map can only be read whole. But adding fails if a value differs, and deleting if it is gone."""
+        """Reading a map means reading all of it, so this makes two dry runs on the frontends' elements.
+
+        Adding an element fails if its key has another value, and deleting fails if it is gone.
+        """
         try:
             for adding in self._live.expected(frontends):
                 deleting = Transaction()
@@ -187,16 +185,14 @@ class NftablesBackend:
         self._foreign.watch(self._domain, table, touch)
         self._watched.add(table)
 
-    def _objects(self) -> tuple[list[str], list[str]]:
-        """The chains, and the sets and maps, other than those that outlast generations."""
-        chains, maps = (
-            requests.chain_names(self._domain, layout.TABLE),
-            requests.set_names(self._domain, layout.TABLE),
+    def _objects(self, wanted: Callable[[str], bool] = bool) -> tuple[list[str], list[str]]:
+        """The names of the chains, and of the sets and maps, other than those that outlast generations."""
+        chains = filter(wanted, requests.chain_names(self._domain, layout.TABLE))
+        maps = filter(wanted, requests.set_names(self._domain, layout.TABLE))
+        return (
+            [name for name in chains if name not in layout.HOOKS],
+            [name for name in maps if name not in (layout.AFFINITY_SET, ANCHOR_SET)],
         )
-        lasting = (layout.AFFINITY_SET, ANCHOR_SET)
-        return [name for name in chains if name not in layout.HOOKS], [
-            name for name in maps if name not in lasting
-        ]
 
     def _udp_vips(self, maps: list[str]) -> set[Vip]:
         vips = set()
@@ -229,10 +225,8 @@ class NftablesBackend:
         try:
             self._change(fresh.hooks())
         except BackendError:  # Someone may have put another kind of chain under one of our names.
-            misfits = [
-                name for name in requests.chain_names(self._domain, layout.TABLE) if name in layout.HOOKS
-            ]
-            self._change(fresh.delete(misfits, []) + fresh.hooks())
+            chains = requests.chain_names(self._domain, layout.TABLE)
+            self._change(fresh.delete([name for name in chains if name in layout.HOOKS], []) + fresh.hooks())
 
     def _delete(self, chains: list[str], maps: list[str]) -> None:
         """In two steps, for kernels before 6.2. What stays is unreachable, and goes with the next rewrite."""

@@ -31,31 +31,28 @@ def rules(ip: str, listeners: Sequence[DnsListener], outside_links: Sequence[str
     outside = [_set(exact)] * bool(exact) + [f'"{name}"' for name in outside_links if "*" in name[1:]]
     chains: dict[str, list[str]] = {}
 
-    def hang(
+    def add(
         hook: str, matches: Iterable[str], chain: str, lines: list[str], first: Iterable[str] = ()
     ) -> None:
+        """Make a chain of `first` and `lines`, and jump to it from the hook on each of `matches`."""
         if lines:
             chains[chain] = [*first, *lines]
             chains[hook] = [*chains.pop(hook, []), *(f"{match} jump {chain}" for match in matches)]
 
     leaving = [rule for each in listeners for rule in _reply(ip, each)]
-    hang(
-        "dns-raw-output",
-        (f"th sport {port}" for port in sorted({each.port for each in listeners})),
-        "dns-reply",
-        leaving,
-    )
+    from_sockets = [f"th sport {port}" for port in sorted({each.port for each in listeners})]
+    add("dns-raw-output", from_sockets, "dns-reply", leaving)
     query, not_ours = [f"th dport {DNS_PORT}"], [f"iifname {each} return" for each in outside]
     for tracked, kind, prefix in ((False, "untrack", "dns-raw"), (True, "translate", "dns-nat")):
         chosen = [each for each in listeners if each.tracked == tracked]
         from_pods = [rule for each in chosen for rule in _take_from_pods(ip, each)]
-        hang(f"{prefix}-prerouting", query, f"dns-{kind}", from_pods, not_ours)
+        add(f"{prefix}-prerouting", query, f"dns-{kind}", from_pods, not_ours)
         from_node = [f"{_to(ip, each)} {_take(each)}" for each in chosen if each.for_node]
-        hang(f"{prefix}-output", query, f"dns-{kind}-own", from_node)
+        add(f"{prefix}-output", query, f"dns-{kind}-own", from_node)
     ours = _set(dict.fromkeys(each.vip.address for each in listeners))
     arriving = [f"iifname {each} meta l4proto {{ tcp, udp }} {ip} daddr {ours} drop" for each in outside]
     arriving += [rule for each in listeners if each.rewritten for rule in _rewrite_query(ip, each)]
-    hang("dns-input", (f"th dport {port}" for port in ports), "dns-query", arriving)
+    add("dns-input", (f"th dport {port}" for port in ports), "dns-query", arriving)
     return chains
 
 

@@ -65,7 +65,7 @@ class _Side(NamedTuple):
 
 
 class Generation:
-    """Knows what a generation holds, given that every transaction that it made went through."""
+    """Tracks what one generation of rules holds. It assumes that the kernel takes every transaction."""
 
     def __init__(self, layout: Layout, pack_address: Callable[[str], bytes]) -> None:
         self.layout = layout
@@ -109,18 +109,20 @@ class Generation:
                         if any_hop or hops.get(endpoint_id, 0) == each.hop:
                             self._ids.inherit(port, each, endpoint_id)
 
-    def transactions(self, changes: Sequence[Change]) -> Iterator[str | Transaction]:
+    def transactions(
+        self, changes: Sequence[Change], max_elements: int = MAX_ELEMENTS_AT_ONCE
+    ) -> Iterator[str | Transaction]:
         """In order: scripts that make pickers, and changes of elements.
 
-        Each phase takes all of the changes. A transaction that adds a verdict has the kernel check every
-        rule that can be reached, so verdicts had best come together.
+        Each phase goes through all of the changes before the next begins. That keeps the new verdicts in few
+        transactions, which matters because each such transaction makes the kernel check all of our rules.
         """
         for phase in (self._fill, self._redirect, self._clear):
             for old, new in changes:
                 for script in phase(old, new):  # Each yields wherever a transaction may end.
                     if script:
                         yield script
-                    if self._pending.size >= MAX_ELEMENTS_AT_ONCE:
+                    if self._pending.size >= max_elements:
                         yield self._take_pending()
         if self._pending.size:
             yield self._take_pending()
@@ -282,9 +284,8 @@ class Generation:
 
     def _id_elements(self, side: _Side, targets: Sequence[Target]) -> tuple[str, dict[ElementKey, Value]]:
         key, ids = self._key(side.frontend.vip), self._ids.of(port_of(side.frontend), targets)
-        return self.layout.stem(side.picker), {
-            key + each: target for each, target in zip(ids, self._packed(targets), strict=True)
-        }
+        pairs = zip(ids, self._packed(targets), strict=True)
+        return self.layout.stem(side.picker), {key + each: target for each, target in pairs}
 
     def _slot_map(self, picker: Picker, slot: int) -> str:
         stem = self.layout.stem(picker)

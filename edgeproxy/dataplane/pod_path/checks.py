@@ -41,10 +41,8 @@ class _Probe(NamedTuple):
 
     def leaves_as(self, packet: Packet) -> bool:
         """After NAT, only the sequence number is sure to be as it was sent."""
-        return (packet.sequence, packet.flags) == (
-            self.sequence,
-            SYN,
-        ) and packet.destination != self.vip.address
+        is_our_syn = packet.sequence == self.sequence and packet.flags == SYN
+        return is_our_syn and packet.destination != self.vip.address
 
 
 class PathChecker:

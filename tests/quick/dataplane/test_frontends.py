@@ -6,6 +6,7 @@ from hypothesis import given
 from edgeproxy.cluster.records import KINDS, Endpoint, Namespace, Service, ServicePort, SlicePort
 from edgeproxy.dataplane.frontends import NodeSetup, frontends_for
 from edgeproxy.dataplane.iptables.tree import Tree
+from edgeproxy.dataplane.marks import DEFAULT_MARKS
 from edgeproxy.dataplane.model import Balance, Frontend, Masquerade, Target, Verdict, Vip
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
@@ -31,7 +32,7 @@ def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
     context.store.put(Namespace("ns1"))
     for kind in KINDS:
         context.store.mark_listed(kind)
-    planner, tree, frontends = Planner(context, lambda: None), Tree(4, ()), {}
+    planner, tree, frontends = Planner(context, lambda: None), Tree(4, (), DEFAULT_MARKS), {}
     kernel = tree.all_chains()
     for verb, record, _ in sequence:
         play(context.store, verb, record)
@@ -41,13 +42,13 @@ def test_any_events_give_the_frontends_and_chains_of_a_fresh_start(sequence):
         frontends = {vip: each for vip, each in (frontends | changes).items() if each}
         kernel = {name: rules for name, rules in (kernel | written).items() if name not in deleted}
     assert frontends == planned(Planner(context, lambda: None))
-    fresh = Tree(4, ())
+    fresh = Tree(4, (), DEFAULT_MARKS)
     fresh.apply((None, each) for each in frontends.values())
     assert kernel == fresh.all_chains()
 
 
 def test_an_iptables_lookup_is_no_walk_over_all_services():
-    tree = Tree(4, ())
+    tree = Tree(4, (), DEFAULT_MARKS)
     vips = [Vip(4, f"10.96.{number // 256}.{number % 256}", "tcp", 80) for number in range(5000)]
     vips += [Vip(4, "", "tcp", port) for port in range(30000, 32768)]
     tree.apply(

@@ -27,7 +27,8 @@ def key_of(vip):
 class Table:
     """It refuses what the kernel does: a missing name, a missing element, and a second value for a key."""
 
-    def __init__(self):
+    def __init__(self, max_elements=elements.MAX_ELEMENTS_AT_ONCE):
+        self.max_elements = max_elements
         self.generation = Generation(Layout(4, 1, DEFAULT_MARKS), partial(socket.inet_pton, socket.AF_INET))
         self.sets, self.chains, self.frontends = {}, {}, {}
         self.written = 0  # Elements and rules.
@@ -50,12 +51,12 @@ class Table:
 
     def steps(self, wanted):
         changes = [(self.frontends.get(vip), new) for vip, new in wanted.items()]
-        for step in self.generation.transactions(changes):
+        for step in self.generation.transactions(changes, self.max_elements):
             if isinstance(step, str):
                 self.run(step)
                 continue
             self.written += step.size
-            assert step.size <= elements.MAX_ELEMENTS_AT_ONCE + 20 * BLOCK
+            assert step.size <= self.max_elements + 20 * BLOCK
             for name, members in step.deleted.items():
                 for key in members:
                     del self.sets[name][key]
@@ -135,9 +136,8 @@ def histories(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_wherever_a_change_is_cut_flows_reach_old_or_new_targets_and_nothing_stays_behind(seed, monkeypatch):
-    monkeypatch.setattr(elements, "MAX_ELEMENTS_AT_ONCE", 1)  # Cut at every place where it may be.
-    table = Table()
+def test_wherever_a_change_is_cut_flows_reach_old_or_new_targets_and_nothing_stays_behind(seed):
+    table = Table(max_elements=1)  # Cut at every place where it may be.
     for change in histories(seed):
         ((vip, new),) = change.items()
         old = table.frontends.get(vip)
@@ -174,7 +174,7 @@ def shares(chains, name, share=1.0):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_on_iptables_the_same_changes_give_each_target_an_equal_share(seed):
-    tree, frontends = Tree(4, ()), {}
+    tree, frontends = Tree(4, (), DEFAULT_MARKS), {}
     kernel = tree.all_chains()
     for change in histories(seed):
         ((vip, new),) = change.items()
@@ -193,14 +193,14 @@ def test_on_iptables_the_same_changes_give_each_target_an_equal_share(seed):
             wanted, found = places(new.outside or new.action), sorted(shares(kernel, entry))
             assert [name for name, _ in found] == sorted(f"{address}:{port}" for address, port, _ in wanted)
             assert all(share == pytest.approx(1 / len(wanted), 1e-4) for _, share in found)
-    assert kernel == Tree(4, ()).all_chains()
+    assert kernel == Tree(4, (), DEFAULT_MARKS).all_chains()
 
 
 @pytest.mark.parametrize(("affinity", "hop"), [(0, 0), (60, 0), (0, 1)])
 def test_one_pod_of_thousands_is_a_small_write_on_both_back_ends(affinity, hop):
     numbers = list(range(4000))
     old = frontend(numbers, affinity, hop=hop)
-    table, tree = Table().write(old), Tree(4, ())
+    table, tree = Table().write(old), Tree(4, (), DEFAULT_MARKS)
     tree.apply([(None, old)])
     for changed in (numbers[1:], [5000, *numbers[1:]], [5000, *numbers], numbers[:-2]):
         new = frontend(changed, affinity, hop=hop)

@@ -10,6 +10,7 @@ import edgeproxy
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Service, ServicePort, SlicePort
 from edgeproxy.dataplane import frontends
 from edgeproxy.dataplane.iptables.tree import Tree
+from edgeproxy.dataplane.marks import DEFAULT_MARKS
 from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dataplane.slots import BLOCK
 from edgeproxy.scope.findings import MemberState, Origin, ProbeResults
@@ -66,7 +67,7 @@ class Agent(Answering):
     def __init__(self, *records):
         super().__init__(node("odd", "east"), *records)
         self.planner = Planner(self.context, lambda: None)
-        self.generation, self.tree, self.frontends = Table().generation, Tree(4, ()), {}
+        self.generation, self.tree, self.frontends = Table().generation, Tree(4, (), DEFAULT_MARKS), {}
         self.follow()
 
     def follow(self):
@@ -171,20 +172,22 @@ async def test_an_address_in_two_slices_keeps_its_name_until_it_has_left_both():
     assert not agent.zone.reverse.names_of("10.200.0.0", agent.view, ())
 
 
-async def test_a_service_past_its_limits_is_served_in_part_and_reported(monkeypatch):
-    monkeypatch.setattr(frontends, "MAX_TARGETS", 1000)
-    monkeypatch.setattr(frontends, "MAX_EXTERNAL_FRONTENDS", 10)
-    agent = Agent(big := service(4), *slices(big, 3))
+async def test_a_service_past_its_limits_is_served_in_part_and_reported():
+    agent, big = Agent(), service(frontends.MAX_TARGETS // 250)
 
     def served():
-        agent.follow()
-        sizes = [len(each.action.targets) for each in agent.frontends.values()]
+        agent.view.refresh()
+        list(agent.planner.plan())
+        sizes = [len(each.action.targets) for each in agent.planner.claims.holders.values()]
         return sizes, [each.message.partition(", so ")[2] for each in agent.context.problems]
 
-    assert served() == ([250] * 4, ["each port uses only 250 of its endpoints"])
+    for record in (big, *slices(big, 3)):
+        agent.put(record)
+    assert served() == ([250] * len(big.ports), ["each port uses only 250 of its endpoints"])
     agent.put(service(1))
     assert served() == ([300], [])
-    agent.put(service(1, external_ips=tuple(f"192.0.2.{n}" for n in range(11))))
+    too_many = (f"198.18.{n // 256}.{n % 256}" for n in range(frontends.MAX_EXTERNAL_FRONTENDS + 1))
+    agent.put(service(1, external_ips=tuple(too_many)))
     assert served() == ([300], ["only its ClusterIPs are served"])
     agent.delete(big)
     assert served() == ([], [])
