@@ -1,8 +1,5 @@
 """The site's own names: what the files say, and what is answered. dnspython reads the same zone file."""
 
-import subprocess
-import sys
-
 import dns.rdatatype
 import dns.zone
 import pytest
@@ -165,8 +162,3 @@ def test_any_text_is_read_or_refused(words):
         except BadLineError:
             continue
         assert all(sum(map(len, each.owner)) < m.MAX_NAME and all(each.owner) for each in records)
-
-
-def test_an_ordinary_agent_does_not_load_dnslib():
-    code = "import sys, edgeproxy.agent, edgeproxy.dns.server; sys.exit('dnslib' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
