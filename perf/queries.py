@@ -33,7 +33,7 @@ def _write(bench, label, names):
     return path
 
 
-def _as_a_pod_asks(bench):
+def as_a_pod_asks(bench):
     """Equal parts of `svc`, `svc.namespace` and outside names, each walking the search list."""
     chance, names = random.Random(1), []
     for _ in range(_LOOKUPS // 3):
@@ -113,7 +113,7 @@ def _add_p99(bench, name, side, queries, rate):
 
 def load(bench, side):
     """A second of pods' lookups, as fast as they are answered."""
-    _ask(bench, side, _as_a_pod_asks(bench), "-l", "1")
+    _ask(bench, side, as_a_pod_asks(bench), "-l", "1")
 
 
 def flood(bench, side):
@@ -130,7 +130,7 @@ def _ask(bench, side, queries, *flags):
 
 
 def rates_and_latency(bench):
-    add, mixed = bench.results.add, _as_a_pod_asks(bench)
+    add, mixed = bench.results.add, as_a_pod_asks(bench)
     outside = _write(bench, "outside", (f"host-{number}.example.com" for number in range(200)))
     agent = bench.running_agent("nftables", *_NO_KERNEL)
     bench.wipe(PEER)
@@ -193,7 +193,7 @@ def _slowest_in_a_relist(bench, queries):
 
 
 def during_a_relist(bench):
-    mixed, agent = _as_a_pod_asks(bench), bench.running_agent("nftables", *_NO_KERNEL)
+    mixed, agent = as_a_pod_asks(bench), bench.running_agent("nftables", *_NO_KERNEL)
     for _ in range(bench.rounds):
         bench.results.add(_undisturbed(bench, _slowest_in_a_relist, mixed)[-1], "dns-relist", OURS)
     agent.stop()
