@@ -22,6 +22,15 @@ class SmallDisk:
             while True:
                 filler.write(bytes(1 << 16))
 
+    def spoil(self, fault):
+        """Make it "read-only", or "full" of both blocks and inodes."""
+        if fault == "read-only":
+            self.remount("ro")
+        else:
+            self.fill()
+            usage = os.statvfs(self.folder)
+            self.remount(f"nr_inodes={usage.f_files - usage.f_ffree}")
+
     def make_room(self):
         self._filler.unlink()
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -63,22 +62,3 @@ def frozen(*processes):
         for pid in pids:
             if os.access(f"/proc/{pid}", os.F_OK):
                 os.kill(pid, signal.SIGCONT)
-
-
-@contextmanager
-def small_disk(folder):
-    """Yields what makes the disk "full", of blocks and of inodes, or "read-only"."""
-
-    def spoil(fault):
-        if fault == "read-only":
-            subprocess.run(["mount", "-o", "remount,bind,ro", folder], check=True)
-        else:
-            subprocess.run(["dd", "if=/dev/zero", f"of={folder}/filler"], capture_output=True)
-            subprocess.run(["touch", *(folder / f"filler{n}" for n in range(64))], capture_output=True)
-
-    folder.mkdir(exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m,nr_inodes=64", "disk", folder], check=True)
-    try:
-        yield spoil
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)

@@ -9,6 +9,7 @@ from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import faults, release
+from tests.lab.disks import SmallDisk
 from tests.lab.restarts.steady import Steady
 from tests.lab.services.scenarios import ETP
 from tests.lab.services.world import PATIENT
@@ -126,6 +127,24 @@ def test_an_upgrade_with_a_twentieth_of_a_core_finishes(world, earlier, services
     assert no_rules_were_fought_over(old, new)
 
 
+@faults.soak_only
+@pytest.mark.parametrize("earlier", ["ours", "release"])
+def test_three_agents_that_start_at_once_take_over_in_turn_from_a_starved_one(world, earlier):
+    service = world.service("remote1")
+    old = world.start("nftables", env=release.environment(world.lab) if earlier == "release" else {})
+    with starved(old), traffic_to(world, service) as traffic:
+        news = [world.node.start_agent(*world.source.agent_flags, "--backend", "nftables") for _ in range(3)]
+        wait_for(lambda: all("ready:" in new.output() for new in news), "each to be ready", 60)
+        service.back("remote2")
+        service.reaches(world.pod, "remote2")
+        (last,) = [new for new in news if "handed over" not in new.output()]
+        assert [each.stop() for each in news if each is not last] == [0, 0]
+        traffic.go_on()
+    assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
+    assert not any("does not answer" in each.output() for each in (old, *news))
+    assert no_rules_were_fought_over(old, *news)
+
+
 def many_services(count):
     for number in range(count):
         name, tail = f"many{number}", f"{number // 250}.{number % 250 + 1}"
@@ -157,9 +176,9 @@ def test_queries_are_answered_while_another_part_is_slow_to_stop(world, step):
 @pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=faults.soak_only)])
 def test_a_bad_disk_stops_neither_a_start_nor_an_upgrade(world, fault):
     service, probes = world.service("remote1"), world.lab.folder / "probes"
-    with faults.small_disk(world.node.state_dir) as spoil, faults.small_disk(probes) as spoil_probes:
-        spoil(fault)
-        spoil_probes("full")
+    with SmallDisk(world.node.state_dir) as disk, SmallDisk(probes) as probe_disk:
+        disk.spoil(fault)
+        probe_disk.spoil("full")
         old = world.start("nftables")
         with traffic_to(world, service) as traffic:
             new = world.start("nftables", "--probe-dir", probes)
@@ -168,8 +187,7 @@ def test_a_bad_disk_stops_neither_a_start_nor_an_upgrade(world, fault):
         assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
         assert "took over" in new.output()
         assert f"--probe-dir {probes}: No space left on device" in new.output()
-        for filler in probes.iterdir():
-            filler.unlink()
+        probe_disk.remount("nr_inodes=64")
         wait_for((probes / "ready").exists, "the probe file, once there is room")
 
 

@@ -12,6 +12,7 @@ import pytest
 from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import faults
+from tests.lab.disks import SmallDisk
 from tests.lab.site.gateways import gateway, holders, keepaliveds
 from tests.lab.site.group import Group, drop_input, problems_of, reaches
 from tests.lab.starving import starved
@@ -163,8 +164,8 @@ def test_a_member_whose_firewall_drops_vrrp_stands_aside(pair):
 @faults.soak_only
 @pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_the_address_stays_through_a_starved_upgrade_on_a_bad_disk(pair, fault):
-    with faults.small_disk(pair.a.state_dir) as spoil:
-        spoil(fault)
+    with SmallDisk(pair.a.state_dir) as disk:
+        disk.spoil(fault)
         start(pair)
         old, taken = pair.agents[pair.a], pair.agents[pair.b].output().count("holding the gateway")
         successor = threading.Thread(target=pair.start, args=[pair.a])
