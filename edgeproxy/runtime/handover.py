@@ -214,6 +214,7 @@ class Handover:
         return not (self._term.superseded or self._server.release_stood_in or self._server.release_stands_in)
 
     def _answer(self) -> Answer:
+        self._may_write()  # An answer ends a stand-in's term, so this is the last chance to notice it.
         return Answer(self._candidate.online(), self.can_give_back, self._server.has_standby)
 
     def _listen(self, wanted: bool) -> None:

@@ -55,10 +55,14 @@ class Term:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._descriptor, self._number = folder, -1, 0
+        self._superseded_number = -1
 
     @property
     def superseded(self) -> bool:
-        return self._others_lock(self._number + 1, 0)  # A length of 0 means all that follows.
+        """Once it has been seen to be, it stays so."""
+        if self._others_lock((number := self._number) + 1, 0):  # A length of 0 means all that follows.
+            self._superseded_number = number
+        return self._superseded_number == self._number
 
     @property
     def overlaps(self) -> bool:

@@ -163,6 +163,19 @@ async def test_one_standby_stands_in_and_the_woken_leader_waits_for_its_last_wri
     assert [agent.listening for agent in node.agents] == [False, False, True]
 
 
+async def test_a_leader_starts_afresh_even_if_the_stand_in_has_gone_before_its_loop_turns(node):
+    _, new = await node.upgrade_through("ab")
+    new.freeze()
+    await asyncio.sleep(10)
+    server = new.handover._server
+    called, server._called = server._called, lambda: None
+    server._start(server._listener)
+    await asyncio.sleep(2)
+    server._called = called
+    await asyncio.sleep(1)
+    assert node.terms == list("abab")
+
+
 async def test_a_leader_that_is_only_slow_is_left_alone_in_the_end(node):
     _, new = await node.upgrade_through("ab")
     for _ in range(6):
