@@ -13,6 +13,7 @@ from perf import (
     endurance,
     hub,
     input_limits,
+    large,
     members,
     queries,
     report,
@@ -39,6 +40,7 @@ PARTS = (
     "unrouted",
     "sweeps",
     "members",
+    "large",
     "scale",
     "hub",
     "limits",
@@ -95,6 +97,8 @@ def measure(results, quick, parts):
         members.measure(results, quick)
     if "disk" in parts:
         disk.measure(results)
+    if "large" in parts:
+        large.measure(results, quick)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
     if "hub" in parts:

@@ -10,6 +10,7 @@ from statistics import median
 from string import Template
 from typing import NamedTuple
 
+from perf import large as large_services
 from perf.bench import OURS, PEER
 from perf.thin_links import LINKS
 
@@ -317,6 +318,7 @@ def write(samples, quick, folder):
     ):
         tables[name] = _Table(samples)
         fill(tables[name], size)
+    large_services.rows(tables, quick)
     if f"memory/{size.small}/{OURS}" in samples:
         _plot(samples, size, folder / "performance.png")
     template = Template(Path(__file__).with_name("page.md").read_text())
