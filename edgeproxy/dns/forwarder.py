@@ -121,11 +121,8 @@ class Forwarder:
         while True:
             for group in self._groups:
                 for upstream in group.members:
-                    if (
-                        upstream.probe_at is not None
-                        and upstream.probe_at <= loop.time()
-                        and not upstream.own
-                    ):
+                    is_due = upstream.probe_at is not None and upstream.probe_at <= loop.time()
+                    if is_due and not upstream.own:
                         upstream.probe_at = float("inf")
                         self._start(group.probe(upstream), "dns probe")
             await self._wakeup.wait(self._timings.poll_files)
@@ -140,11 +137,8 @@ class Forwarder:
 
     async def _forward(self, lookup: _Lookup, group: Upstreams, client: Client) -> None:
         question, outcome = lookup.question, lookup.fallback
-        timer = None
-        if outcome.stale:
-            timer = asyncio.get_running_loop().call_later(
-                self._timings.serve_stale, self._wake, lookup, outcome
-            )
+        loop, patience = asyncio.get_running_loop(), self._timings.serve_stale
+        timer = loop.call_later(patience, self._wake, lookup, outcome) if outcome.stale else None
         self._stats.forwarded += 1
         try:
             if answer := await group.ask(question):
@@ -173,9 +167,8 @@ class Forwarder:
     def _evict_lookup(self, group: Upstreams, client: Client, now: float) -> bool:
         """Return whether there is room now.
 
-        A client that has its share gives up its own oldest lookup, once that is overdue. So a dead domain
-        does not cost it its healthy names either, which matters because all of the host's programs are one
-        client.
+        A client that already has its fair share gives up its own oldest lookup, once that is overdue. All of
+        the host's programs are one client, and one's lookups in a dead domain must not block the others'.
         """
         self._stats.overloads += 1
         if (question := group.in_flight.to_evict_for(client)) is None:

@@ -18,6 +18,7 @@ QR, OPCODE, AA, TC, RD, RA, AD, CD, RCODE = 0x8000, 0x7800, 0x400, 0x200, 0x100,
 DO = 0x8000  # In the TTL field of OPT (RFC 3225).
 
 ID_SIZE, HEADER_SIZE = 2, 12
+BODY_HEADER_SIZE = HEADER_SIZE - ID_SIZE  # A *body* is a message without its ID.
 MAX_LABEL, MAX_NAME = 63, 255
 PLAIN_UDP_SIZE = 512
 MAX_UDP_SIZE = 1232  # Fits IPv6's smallest MTU, so no reply is ever fragmented.

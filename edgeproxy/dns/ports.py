@@ -32,12 +32,8 @@ class Ports:
         """In order of preference."""
         if self.steering == "none":
             return (DNS_PORT,)
-        if (
-            self.steering == "rewrites"
-            or protocol == "tcp"
-            or self._gave_way
-            or os.access(self._file, os.F_OK)
-        ):
+        gave_way = self._gave_way or os.access(self._file, os.F_OK)
+        if self.steering == "rewrites" or protocol == "tcp" or gave_way:
             return (SPARE_DNS_PORT,)
         return (DNS_PORT, SPARE_DNS_PORT)
 

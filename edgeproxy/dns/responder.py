@@ -30,7 +30,6 @@ from edgeproxy.scope.view import ViewReader
 
 SILENCE = b""
 
-_BODY_HEADER = m.HEADER_SIZE - m.ID_SIZE
 _MAX_TEMPLATES = 1024
 
 
@@ -54,6 +53,7 @@ class Responder:
         for scoped in view.services.values():
             self._service_changed(None, scoped)
         forwarder.on_new_upstreams = self._flush
+        # These observers act at once, and do not merely mark work: the next query must get no outdated reply.
         view.observers.append(self._service_changed)
         view.store.observers.append(self._object_changed)
 
@@ -61,7 +61,7 @@ class Responder:
         """Query and reply both lack the ID. The result is a future only if an upstream must be heard."""
         if not tcp and (rotations := self.packed.rotating.get(body)):
             return next(rotations)
-        if len(body) < _BODY_HEADER or body[0] & 0x80:  # Replying to a reply could go on for ever.
+        if len(body) < m.BODY_HEADER_SIZE or body[0] & 0x80:  # Replying to a reply could go on for ever.
             self._stats.malformed += 1
             return SILENCE
         try:
@@ -89,9 +89,13 @@ class Responder:
         question = Question(found.name, query.type, query.dnssec_ok, bool(query.flags & m.CD))
         outcome = self._forwarder.resolve(question, client)
         if isinstance(outcome, Resolved):
-            if keep and not (found.aliases or outcome.stale) and outcome.ttl > 1:
+            if not keep or outcome.stale or outcome.ttl < 2:
+                return self._complete(query, found, limit, outcome)
+            if not found.aliases:
                 self.on_cached(question, outcome)
-            return self._complete(query, found, limit, outcome, body, topics if keep else None)
+            # Clients see a TTL of at most 30 s, so the reply stays the same while the real TTL is above that.
+            topics.append(self._expiring_topic(TTL if outcome.ttl > 2 * TTL else 1))
+            return self._complete(query, found, limit, outcome, body, topics)
         later: asyncio.Future[bytes] = outcome.get_loop().create_future()
         job = partial(self._upstream_answered, query, found, limit, later, outcome)
         outcome.add_done_callback(lambda _: self.scheduler.run(client, job))
@@ -135,7 +139,10 @@ class Responder:
         reply = Reply(structs.replace(query, name=blanked), denial, m.PLAIN_UDP_SIZE).body
         if len(self._denial_templates) == _MAX_TEMPLATES:
             self._denial_templates.clear()
-        self._denial_templates[shape] = reply[:_BODY_HEADER], reply[_BODY_HEADER + len(query.question) :]
+        self._denial_templates[shape] = (
+            reply[: m.BODY_HEADER_SIZE],
+            reply[m.BODY_HEADER_SIZE + len(query.question) :],
+        )
         return reply
 
     def _pack(
@@ -155,7 +162,7 @@ class Responder:
         # A random start spreads even those clients whose queries are never twice the same.
         rotations = reply.rotations(random.getrandbits(16))
         if topics:
-            ring = 512 + 56 * len(answer.records) if rotations else 0
+            ring = 512 + 56 * len(answer.records) if rotations else 0  # The bytes that `rotations` holds.
             self.packed.remember(body, rotations or reply.body, len(reply.body) + ring, topics)
         return next(rotations) if rotations else reply.body
 
@@ -168,13 +175,8 @@ class Responder:
         body: bytes = b"",
         topics: list[Topic] | None = None,
     ) -> bytes:
+        """The reply to a query that was referred to the upstreams, given their answer."""
         self._stats.stale_answers += outside.stale
-        if topics is None or outside.stale or outside.ttl < 2:
-            topics = None
-        else:
-            # Clients see a TTL of at most 30 s. While the real one stays above that, the reply does not
-            # change.
-            topics.append(self._expiring_topic(TTL if outside.ttl > 2 * TTL else 1))
         ttl = min(outside.ttl, TTL)
         return self._pack(query, referral.completed(outside.answer), limit, ttl, body, topics)
 

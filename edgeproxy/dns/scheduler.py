@@ -21,7 +21,7 @@ from edgeproxy.dns.timings import Timings
 # UDP queries in the queues. TCP needs no limit here: a connection queues one job, and is not read meanwhile.
 MAX_QUEUED_PER_CLIENT, MAX_QUEUED = 256, 2048
 
-_JOBS_PER_TURN = 128  # Cheap ones. Over one batch of datagrams, so that a busy client's queue does empty.
+_JOBS_PER_TURN = 128  # If they are cheap. More than a batch of datagrams, so that a queue can empty.
 
 
 class _Queue(deque[Callable[[], None]]):

@@ -96,15 +96,13 @@ class DnsServer:
 
     async def _listen(self) -> None:
         store, loop = self._context.store, asyncio.get_running_loop()
-        addresses, leaving = self._inherited(), dict[str, float]()
+        addresses = self._inherited()
+        leaving: dict[str, float] = {}  # The addresses that are no longer wanted, and when to close each.
         while True:
             wanted = dns_addresses(store, self._config.addresses, self._config.kube_dns_takeover)
             now = loop.time()
-            leaving = {
-                each: leaving.get(each, now + self._timings.linger)
-                for each in addresses
-                if each not in wanted
-            }
+            unwanted = (each for each in addresses if each not in wanted)
+            leaving = {each: leaving.get(each, now + self._timings.linger) for each in unwanted}
             for address in [each for each in leaving if leaving[each] <= now]:
                 self._give_up(address)
                 del leaving[address]
@@ -134,10 +132,9 @@ class DnsServer:
             with ExitStack() as opened:
                 stream = opened.enter_context(self._bind(address, "tcp"))
                 datagram = self._bind(address, "udp")
+                tag = struct.pack("I", KNOWS_KERNEL_DNS)
                 with suppress(PermissionError):  # It takes NET_ADMIN.
-                    datagram.setsockopt(
-                        socket.SOL_SOCKET, socket.SO_PRIORITY, struct.pack("I", KNOWS_KERNEL_DNS)
-                    )
+                    datagram.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, tag)
                 opened.callback(UdpListener(datagram, self.responder, self.stats).close)
                 server = await loop.create_server(self._new_connection, sock=stream, backlog=_BACKLOG)
                 opened.callback(server.close)
@@ -187,11 +184,9 @@ class DnsServer:
             self._wakeup()
         if any(isinstance(each, Service) and each.type == "ExternalName" for each in (old, new)):
             unusable = service is new and service.type == "ExternalName" and alias_target(service) is None
-            self._context.problems.set(
-                "UnusableExternalName",
-                ObjectRef("Service", service.namespace, service.name, service.uid),
+            subject = ObjectRef("Service", *service.key, service.uid)
+            message = (
                 f"externalName {service.external_name[:80]!r} is not a host name, so the Service's name does"
                 " not resolve; for an IP address, use a headless Service with an EndpointSlice"
-                if unusable
-                else None,
             )
+            self._context.problems.set("UnusableExternalName", subject, message if unusable else None)

@@ -73,8 +73,8 @@ class UdpListener:
         outcome = None
         # The agent's check of a pod's path may bear that pod's address, and must not wait behind its queries.
         if client not in scheduler.throttled or query == CHECK_QUERY:
-            # The processor's clock is a system call, so it is read only once in a batch, and after a slow
-            # query.
+            # Reading the processor's clock is a system call. So each query is timed by the wall's, and the
+            # processor's is read only once in a batch, and again to confirm that a slow query was costly.
             began = time.perf_counter()
             if self._cpu_offset is None:
                 self._cpu_offset = scheduler.cpu_clock() - began

@@ -98,9 +98,8 @@ class Zone:
         else:
             found = self._beside_services(name, labels, qtype, topics)
         if found is None:
-            if (
-                not self._view.complete
-            ):  # Clients cache a denial, so none is given until the cluster is known.
+            # Clients cache a denial, so none is given until the cluster is known.
+            if not self._view.complete:
                 return m.FAILURE
             listed = self._site.listed(name, qtype) if self.site_names_inside else None
             return self._from_site(listed, qtype, topics, aliases) if listed else self.nxdomain
@@ -110,11 +109,8 @@ class Zone:
         """In this order: the site's listed names, the cluster's PTRs, the site's wildcards and zones."""
         if (answer := self._site.listed(name, qtype)) is None:
             found = self._reverse(name, qtype, topics)
-            if (
-                isinstance(found, Answer)
-                or found.may_be_ours
-                or not (answer := self._site.implied(name, qtype))
-            ):
+            is_clusters = isinstance(found, Answer) or found.may_be_ours
+            if is_clusters or not (answer := self._site.implied(name, qtype)):
                 return found
         return self._from_site(answer, qtype, topics, aliases)
 

@@ -26,12 +26,9 @@ def clients_of(facts: HostFacts, open_paths: Iterable[tuple[Entrance, str]]) -> 
     for entrance, address in open_paths:
         if (gateway := by_index.get(entrance.link_index)) is None or gateway.master:
             continue
-        is_bridge = gateway.kind == "bridge"
-        for link in (
-            (each for each in facts.links if each.master == gateway.index) if is_bridge else [gateway]
-        ):
-            if (
-                link.kind == "veth" and link.peer_is_elsewhere
-            ):  # Replies are put straight into that namespace.
+        ports = (each for each in facts.links if each.master == gateway.index)
+        for link in ports if gateway.kind == "bridge" else [gateway]:
+            # A reply is put straight into the namespace of the veth's other end.
+            if link.kind == "veth" and link.peer_is_elsewhere:
                 clients.add(Client(link.index, address, gateway.mac, min(link.mtu, gateway.mtu)))
     return clients

@@ -22,7 +22,6 @@ _NAME = struct.Struct("=4B16s28s")
 _QUESTION = struct.Struct(f"={_NAME_SIZE}sH??")
 _ANSWER = struct.Struct(f"=Q4xHH6s3H{_MAX_TIMED_RECORDS}H")
 
-_BODY_HEADER = m.HEADER_SIZE - m.ID_SIZE
 _TTL_TO_DATA = 6  # A record's TTL is followed by the length of its data.
 # An address record but for its address. The owner is a pointer to the question.
 _RECORD_START = {
@@ -61,7 +60,7 @@ def question_key(name: bytes, question: Question) -> bytes:
 def answer_value(name: bytes, question: Question, answer: Answer, expires: float = 0) -> bytes | None:
     """None if it is too large. With `expires`, the program counts its TTLs down to that time."""
     reply = _reply(name, question, answer)
-    flags, records = int.from_bytes(reply.body[:2]), reply.body[_BODY_HEADER + len(name) + 4 :]
+    flags, records = int.from_bytes(reply.body[:2]), reply.body[m.BODY_HEADER_SIZE + len(name) + 4 :]
     ttls = list(_ttl_offsets(records))
     if flags & m.TC or len(records) > _MAX_RECORDS_SIZE or (expires and len(ttls) > _MAX_TIMED_RECORDS):
         return None
@@ -72,13 +71,13 @@ def answer_value(name: bytes, question: Question, answer: Answer, expires: float
         start = ttls[aliases] + _TTL_TO_DATA - len(_RECORD_START[m.A])
         ring = (start, stride * (len(answer.records) - aliases), stride)
     timed = (ttls if expires else []) + [0] * _MAX_TIMED_RECORDS
-    header = (_nanoseconds(expires), flags, len(records), reply.body[4:_BODY_HEADER])
+    header = (_nanoseconds(expires), flags, len(records), reply.body[4 : m.BODY_HEADER_SIZE])
     return _ANSWER.pack(*header, *ring, *timed[:_MAX_TIMED_RECORDS]) + records
 
 
 def state_value(expires: float, may_deny: bool, origin: Name, denial: Answer) -> bytes:
     zone = name_key(origin) or b""
-    soa = _reply(zone, Question(origin, m.A), denial).body[_BODY_HEADER + len(zone) + 4 :]
+    soa = _reply(zone, Question(origin, m.A), denial).body[m.BODY_HEADER_SIZE + len(zone) + 4 :]
     return _STATE.pack(_nanoseconds(expires), soa, len(zone), may_deny)
 
 

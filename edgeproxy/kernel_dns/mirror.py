@@ -1,8 +1,8 @@
 """Keeps the program's maps of names and answers equal to what Python would answer.
 
-Observers mark Services and Namespaces, and `catch_up` rewrites their names. A missing entry alone could only
-send a query to Python, but for one case: its ancestor would deny it. So while any write has failed, the
-program gives no NXDOMAIN at all.
+Observers mark Services and Namespaces, and `catch_up` rewrites their names. A query for a name that is not in
+the maps goes to Python, unless the entry of an ancestor says that no other names exist below it. That denial
+would be false after a failed write, so the program gives no NXDOMAIN until every write has succeeded.
 """
 
 import time
@@ -23,7 +23,8 @@ from edgeproxy.scope.view import ViewReader
 
 MAX_OUTSIDE = 1024  # Answers of upstreams, at 2 KiB of the kernel's memory each.
 
-_APEX: Key = ("", "")  # Beside the keys of Services and Namespaces.
+_APEX: Key = ("", "")  # Stands for the names that belong to no Service or Namespace.
+_TYPES = (m.A, m.AAAA)
 
 
 class Mirror:
@@ -48,11 +49,10 @@ class Mirror:
         if isinstance(record, Namespace):
             self._dirty.add(record.key)
         elif isinstance(record, Node) and getattr(old, "labels", None) != getattr(new, "labels", None):
-            store = self._view.store  # A pod's second name depends on its node's group, and on ours.
-            is_ours = record.name == store.node_name
-            self._dirty |= self._below.keys() & (
-                self._below if is_ours else store.services_on_node(record.name)
-            )
+            # Whether `db-east-0` is also `db-0` depends on the group of the pod's node, and on ours.
+            store = self._view.store
+            touched = self._below if record.name == store.node_name else store.services_on_node(record.name)
+            self._dirty |= self._below.keys() & touched
 
     @property
     def has_work(self) -> bool:
@@ -87,18 +87,18 @@ class Mirror:
         """Whether the program answers for this Service's name."""
         *_, (name, entry) = entries.of_service(self._view, key).items()
         name += self._zone.origin
-        if key in self._failed or entry is None or entry.addresses is None or self._is_pythons(name):
+        if key in self._failed or entry is None or entry.addresses is None or self._is_left_to_python(name):
             return False
         wire = layout.name_key(name)
         return wire is not None and all(
             len(addresses_answer(name, entry.addresses, qtype).records) < 2 or (wire, qtype) in self._stored
-            for qtype in (m.A, m.AAAA)
+            for qtype in _TYPES
         )
 
     def remember(self, question: Question, resolved: Resolved) -> None:
         """For an outside name that was asked for again while its answer was in the cache."""
         # A reverse name may become the cluster's at any time.
-        if question.type not in (m.A, m.AAAA) or question.name[-1:] == ("arpa",):
+        if question.type not in _TYPES or question.name[-1:] == ("arpa",):
             return
         if not (name := layout.name_key(question.name)):
             return
@@ -128,11 +128,11 @@ class Mirror:
             return entries.of_service(self._view, key)
         if key != _APEX:
             return entries.of_namespace(self._view, key[1])
-        # A name that the site has had stays with Python, which is always right.
+        # A name that is removed from the site's files stays with Python: that is slower, but never wrong.
         self._site_names |= self._zone.site_names_inside
         depth = len(self._zone.origin)
-        pythons = (name[:-depth] for name in (*self._site_names, *self._zone.delegated))
-        return entries.APEX | dict.fromkeys(pythons, LEFT_TO_PYTHON)
+        excluded = (name[:-depth] for name in (*self._site_names, *self._zone.delegated))
+        return entries.APEX | dict.fromkeys(excluded, LEFT_TO_PYTHON)
 
     def _rewrite(self, key: Key) -> Iterator[None]:
         wanted, written = self._wanted(key), self._below.pop(key, {})
@@ -157,21 +157,21 @@ class Mirror:
             self.failure = self.failure if self._failed else ""
             self.renew()
 
-    def _is_pythons(self, name: Name) -> bool:
+    def _is_left_to_python(self, name: Name) -> bool:
         return name in self._site_names or any(m.is_within(name, stub) for stub in self._zone.delegated)
 
     def _write(self, name: Name, entry: Entry | None) -> None:
         if not (wire := layout.name_key(name)):
             return
-        if self._is_pythons(name) and (entry or name in self._site_names or name in self._zone.delegated):
+        if self._is_left_to_python(name) and (
+            entry or name in self._site_names or name in self._zone.delegated
+        ):
             entry = LEFT_TO_PYTHON
-        answers = []
-        for qtype in (m.A, m.AAAA):
-            answers.append(
-                addresses_answer(name, entry.addresses, qtype) if entry and entry.addresses else EMPTY
-            )
-            if len(answers[-1].records) > 1 or (wire, qtype) in self._stored:
-                self._store(wire, Question(name, qtype), answers[-1])
+        addresses = entry and entry.addresses
+        answers = [addresses_answer(name, addresses, qtype) if addresses else EMPTY for qtype in _TYPES]
+        for qtype, answer in zip(_TYPES, answers, strict=True):
+            if len(answer.records) > 1 or (wire, qtype) in self._stored:
+                self._store(wire, Question(name, qtype), answer)
         if entry:
             self._map_of(wire).put(wire, layout.name_value(entry, *answers))
         else:

@@ -156,28 +156,26 @@ class KernelDns:
 
     async def _keep_filters(self, program: Program) -> None:
         loop, due, written = asyncio.get_running_loop(), 0.0, set[Client]()
-        name, strangers_gone = f"{filters.NAME}-{os.urandom(4).hex()}", False
+        name, tidied = f"{filters.NAME}-{os.urandom(4).hex()}", False
         while True:
             written = self._write_clients(program, written)
             now, veths = loop.time(), self._veths()
-            ready_at = self._ready_at = {
-                link: -math.inf
-                if self._ready_at is None
-                else self._ready_at.get(link, now + self._timings.new_link)
-                for link in veths
-            }
+            known = dict.fromkeys(veths, -math.inf) if self._ready_at is None else self._ready_at
+            later = now + self._timings.new_link  # For the links that are new since the start.
+            ready_at = self._ready_at = {link: known.get(link, later) for link in veths}
             wanted = {each.link for each in written}
-            ripe = {link for link in wanted if ready_at[link] <= now}
+            ready = {link for link in wanted if ready_at[link] <= now}
             if is_due := now >= due:
                 due = now + self._timings.check
-            await self._attach(ripe if is_due else ripe - self.links, program, name)
+            await self._attach(ready if is_due else ready - self.links, program, name)
             unwanted = self.links - wanted
-            if self._path.settled and not strangers_gone:  # Only now is it known whom the agent serves.
-                unwanted, strangers_gone = set(veths) - wanted, True
+            # Once it is known which links this agent serves, the last agent's filters go from the others.
+            if self._path.settled and not tidied:
+                unwanted, tidied = set(veths) - wanted, True
             if unwanted:
                 await in_thread(filters.detach, unwanted)
                 self.links -= unwanted
-            await self._clients_changed.wait(min([due, *(ready_at[each] for each in wanted - ripe)]) - now)
+            await self._clients_changed.wait(min([due, *(ready_at[each] for each in wanted - ready)]) - now)
 
     def _write_clients(self, program: Program, written: set[Client]) -> set[Client]:
         clients = program.map("clients")
@@ -185,11 +183,9 @@ class KernelDns:
         for each in written - wanted:
             clients.discard(layout.client_key(each.link, each.dns_address))
         for each in wanted - written:
+            key = layout.client_key(each.link, each.dns_address)
             try:
-                clients.put(
-                    layout.client_key(each.link, each.dns_address),
-                    layout.client_value(each.gateway, each.mtu),
-                )
+                clients.put(key, layout.client_value(each.gateway, each.mtu))
             except OSError:  # Python answers it, and the next round tries again.
                 wanted.remove(each)
         with suppress(OSError):  # The link has just been deleted, and the agent is putting it back.

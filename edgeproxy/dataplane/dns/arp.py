@@ -4,13 +4,16 @@ Linux answers ARP for a local address on every link, and names it as the sender 
 that waits is from that address. IPv6 does neither. The sysctls that would stop it belong to the node's owner.
 """
 
+from collections.abc import Collection
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from edgeproxy.cluster.records import family_of
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.iptables import tools
 from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.nftables.library import Nft
+from edgeproxy.host.facts import HostFacts, is_plain_name
 from edgeproxy.runtime import programs
 
 _NFPROTO_ARP, _TABLE = 3, "edgeproxy"
@@ -24,6 +27,19 @@ class Hidden(NamedTuple):
     addresses: tuple[str, ...] = ()
     links: tuple[str, ...] = ()  # A name may end in `*`.
     senders: tuple[tuple[str, str], ...] = ()  # A link, and the address that its requests should name.
+
+
+def to_hide(
+    addresses: tuple[str, ...], outside: tuple[str, ...], facts: HostFacts, own: Collection[str]
+) -> Hidden:
+    if not addresses:
+        return Hidden()
+    senders = []  # Each outside link names the Node's address if it has that, and else its first.
+    for each in facts.links:
+        candidates = [address for address in each.addresses if family_of(address) == 4]
+        if candidates and each.name in outside and is_plain_name(each.name):
+            senders.append((each.name, min(candidates, key=lambda address: address not in own)))
+    return Hidden(addresses, tuple(each for each in outside if each != "*"), tuple(senders))
 
 
 def write(hidden: Hidden) -> None:

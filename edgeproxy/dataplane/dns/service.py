@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Mapping
 from edgeproxy.cluster.records import FAMILIES, family_of
 from edgeproxy.dataplane.backend import BackendError
 from edgeproxy.dataplane.dns import arp, link
-from edgeproxy.dataplane.dns.arp import Hidden
 from edgeproxy.dataplane.dns.takeover import RECHECK_SECONDS, Takeover
 from edgeproxy.dataplane.frontends import NodeSetup
 from edgeproxy.dataplane.iptables.tools import legacy_tables
@@ -21,7 +20,6 @@ from edgeproxy.dataplane.nftables import requests
 from edgeproxy.dataplane.pod_path.checks import WAITS, PathChecker, is_from_another_server
 from edgeproxy.dataplane.pod_path.entrances import Entrance, Path, entrances
 from edgeproxy.dataplane.pod_path.trial import BlockedDns
-from edgeproxy.host.facts import HostFacts, is_plain_name
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread
@@ -57,8 +55,8 @@ class DnsPath:
         self._settled = False
         self._told: tuple[object, ...] = ()  # What the observers last heard of.
         self._written: DnsRules | None = None
-        self._hidden: Hidden | None = None
-        self._seen: tuple[object, ...] = ()  # What the next two were worked out from.
+        self._hidden: arp.Hidden | None = None
+        self._seen: tuple[object, ...] = ()  # The inputs from which `_outside` and `_entrances` were made.
         self._outside: tuple[str, ...] = ()
         self._entrances: list[Entrance] = []
 
@@ -99,7 +97,7 @@ class DnsPath:
         if not self._inherited:
             self._wakeup()
             return None
-        self.entrances()
+        self.entrances()  # It brings `_entrances` and `_outside` up to date.
         config = self._context.config.dns
         listeners = []
         for vip, port in sorted(self._ports.items()):
@@ -227,7 +225,7 @@ class DnsPath:
 
     async def _hide_from_arp(self, rules: DnsRules) -> None:
         addresses = tuple(each for each in rules.addresses(4) if each not in self._configured)
-        hidden = _hidden(addresses, rules.outside_links, self._host.facts, self._setup().own_addresses)
+        hidden = arp.to_hide(addresses, rules.outside_links, self._host.facts, self._setup().own_addresses)
         if hidden != self._hidden:
             self._hidden, failure = hidden, None
             try:
@@ -257,16 +255,3 @@ def _firewall_version() -> int | None:
 
 def _ports_of(rules: DnsRules) -> dict[Vip, int]:
     return {each.vip: each.port for each in rules.listeners}
-
-
-def _hidden(
-    addresses: tuple[str, ...], outside: tuple[str, ...], facts: HostFacts, own: Collection[str]
-) -> Hidden:
-    if not addresses:
-        return Hidden()
-    senders = []  # Each outside link names the Node's address if it has that, and else its first.
-    for each in facts.links:
-        candidates = [address for address in each.addresses if family_of(address) == 4]
-        if candidates and each.name in outside and is_plain_name(each.name):
-            senders.append((each.name, min(candidates, key=lambda address: address not in own)))
-    return Hidden(addresses, tuple(each for each in outside if each != "*"), tuple(senders))

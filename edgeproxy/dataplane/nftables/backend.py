@@ -230,7 +230,7 @@ class NftablesBackend:
 
     def _delete(self, chains: list[str], maps: list[str]) -> None:
         """In two steps, for kernels before 6.2. What stays is unreachable, and goes with the next rewrite."""
-        if chains or sets:
+        if chains or maps:
             with suppress(BackendError):
                 flush = "".join(f"flush chain {self._table} {name}\n" for name in chains)
                 self._change(flush + self._live.layout.delete([], maps))

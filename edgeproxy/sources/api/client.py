@@ -123,9 +123,8 @@ class Client:
             else:
                 self._preferred = server
                 return connection
-        if any(error.silent for error in errors) and (
-            not self._patient_connect or self._patient_connect.done()
-        ):
+        is_timing = self._patient_connect and not self._patient_connect.done()
+        if any(error.silent for error in errors) and not is_timing:
             self._patient_connect = asyncio.create_task(self._time_a_connect(servers), name="time a connect")
         raise min(errors, key=lambda error: (error.refused, str(error)))
 
@@ -161,7 +160,7 @@ class Client:
         self._close_all_idle()
 
     def _drop_relaxed(self, server: str) -> None:
-        """They would take minutes to learn what another connection just has."""
+        """Another connection to this server has failed. Relaxed ones would take minutes to notice."""
         for connection in self._busy:
             if connection.relaxed and connection.server == server:
                 connection.close()

@@ -1,6 +1,7 @@
 """How a request can fail. None of these ends the agent, or changes the store."""
 
 _MAX_RETRY_AFTER = 300
+_ADVICE = {401: "; check the token", 403: "; the agent's role needs list and watch on it"}
 
 
 class SourceError(Exception):
@@ -39,10 +40,7 @@ class BehindError(SourceError):
 
 class StatusError(SourceError):
     def __init__(self, code: int, message: str, retry_after: str = "", next_page: str = "") -> None:
-        advice = {401: "; check the token", 403: "; the agent's role needs list and watch on it"}.get(
-            code, ""
-        )
-        super().__init__(f"the API server answers {code}: {message[:300]}{advice}")
+        super().__init__(f"the API server answers {code}: {message[:300]}{_ADVICE.get(code, '')}")
         self.code, self.message = code, message
         self.next_page = next_page  # With a 410 for a page: a token for the rest, at a newer version.
         self.reason = "ApiDenied" if code in (401, 403) else "ApiFailing"

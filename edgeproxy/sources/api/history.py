@@ -36,11 +36,8 @@ class History:
 
     async def check(self, client: Client) -> None:
         highest, epoch = self._highest, self.epoch
-        if (
-            highest
-            and 0 < number_of((await sample(client)).resource_version) < highest
-            and epoch == self.epoch
-        ):
+        present = number_of((await sample(client)).resource_version) if highest else 0
+        if 0 < present < highest and epoch == self.epoch:
             self.invalidate()
 
 
@@ -49,11 +46,9 @@ class Lag:
 
     def __init__(self, client: Client, list_seconds: float) -> None:
         self._client, self._allowed = client, max(client.timings.lag, list_seconds)
-        self._version, self._due = (
-            0,
-            0.0,
-        )  # The server's, as last asked, and when the watch must have passed it.
-        self._received = 0  # Since then.
+        self._version = 0  # The server's, when it was last asked.
+        self._due = 0.0  # When the watch must have passed that version.
+        self._received = 0  # Bytes of events since the server was last asked.
 
     async def note(self, version: str, size: int) -> None:
         """Call it for each changed object. Raises BehindError, or the SourceError of a request."""

@@ -164,12 +164,8 @@ class CacheKeeper:
         self._problems.report("CacheUnavailable", self._subject, f"the cache {cause}")
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
-        if (
-            isinstance(old, Namespace)
-            and new
-            and old.name == "kube-system"
-            and "" != old.uid != new.uid != ""
-        ):
+        is_kube_system = isinstance(old, Namespace) and old.name == "kube-system"
+        if is_kube_system and old and new and old.uid and new.uid and old.uid != new.uid:
             self._reject("is from another cluster, with another kube-system Namespace")
         if self._dirty is not None and (record := new or old):
             self._dirty.setdefault(type(record), {})[record.key] = new

@@ -82,15 +82,15 @@ class Folder:
         unusable = self._merge(tables, content, before)
         add_implied(tables, unusable, self._node_name, before)
         for kind in KINDS:
-            changed = (
-                (key, record) for key, record in tables[kind].items() if before[kind].get(key) != record
-            )
-            content.changes.extend((kind, key, record) for key, record in changed)
+            for key, record in tables[kind].items():
+                if before[kind].get(key) != record:
+                    content.changes.append((kind, key, record))
         for kind in reversed(KINDS):
             content.changes.extend((kind, key, None) for key in before[kind].keys() - tables[kind].keys())
         return content
 
     def _unread(self) -> list[Entry] | None:
+        """The cache may hold objects from a file that was there at the start, but not from a later one."""
         return [] if self._opened else None
 
     def _merge(self, tables: Tables, content: Content, before: Tables) -> set[tuple[Kind, Key]]:
