@@ -43,7 +43,7 @@ class HostFacts(Struct, frozen=True):
         return next((link for link in self.links if link.name == name), None)
 
     def has_carrier(self, link: Link) -> bool:
-        """A bridge keeps its own for as long as a pod or a virtual machine is on it, so its cables count."""
+        """A bridge has a carrier while any pod or virtual machine is on it, so go by its other ports."""
         ports = (port for port in self.links if port.master == link.index)
         cables = [port.carrier for port in ports if port.kind not in (*_POD_LINK_KINDS, "tun")]
         return link.carrier and (not cables or any(cables))

@@ -114,10 +114,6 @@ def read_addresses() -> list[Address]:
     return list(filter(None, map(parse_address, _dump(ADDRESS, ADDRESS_HEADER))))
 
 
-def read_default_routes() -> list[DefaultRoute]:
-    return [each for each in map(parse_route, _dump(ROUTE, ROUTE_HEADER)) if isinstance(each, DefaultRoute)]
-
-
 def read_neighbours() -> dict[int, list[str]]:
     """By link, the hosts that answered when the kernel last asked."""
     found: dict[int, list[str]] = {}

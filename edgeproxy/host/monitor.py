@@ -23,18 +23,10 @@ class HostMonitor:
 
     async def run(self) -> None:
         changed = Wakeup()
-        with netlink.open_socket() as events:
-            events.setblocking(False)
-            events.bind((0, _GROUPS))
+        with netlink.subscribe(_GROUPS) as events:
 
             def drain() -> None:
-                try:
-                    while True:
-                        if any(map(self._is_news, netlink.receive(events))):
-                            changed()
-                except BlockingIOError:
-                    pass
-                except OSError:  # Some were lost to a full buffer.
+                if netlink.drain(events, self._changes_facts):
                     changed()
 
             asyncio.get_running_loop().add_reader(events.fileno(), drain)
@@ -47,14 +39,15 @@ class HostMonitor:
             finally:
                 asyncio.get_running_loop().remove_reader(events.fileno())
 
-    def _is_news(self, event: netlink.Message) -> bool:
-        """A renewed lease is none, and neither is a route that the facts leave out."""
+    def _changes_facts(self, event: netlink.Message) -> bool:
+        """A renewed address does not, and neither does a kind of route that the facts leave out."""
         if event.kind == netlink.ADDRESS and (new := links.parse_address(event.body)):
             return not any(
                 link.index == new.link and new.address in link.addresses for link in self.facts.links
             )
         if event.kind in (netlink.ROUTE, netlink.ROUTE + 1):
-            return not event.body[1] or links.parse_route(event.body) is not None
+            is_default = not event.body[1]  # The prefix length.
+            return is_default or links.parse_route(event.body) is not None
         return True
 
     async def _read(self) -> bool:

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -82,6 +82,26 @@ def receive(sock: socket.socket) -> Iterator[Message]:
 
 def open_socket(protocol: int = socket.NETLINK_ROUTE) -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+
+def subscribe(groups: int) -> socket.socket:
+    """A non-blocking socket for the kernel's routing events. `groups` is a mask of RTNLGRP_... bits."""
+    events = open_socket()
+    events.setblocking(False)
+    events.bind((0, groups))
+    return events
+
+
+def drain(events: socket.socket, matters: Callable[[Message], bool]) -> bool:
+    """Read all the events that wait. Return whether one of them matters, or some were lost."""
+    found = False
+    while True:
+        try:
+            found |= any(map(matters, receive(events)))
+        except BlockingIOError:
+            return found
+        except OSError:  # The socket's buffer was full.
+            found = True
 
 
 class Netlink:

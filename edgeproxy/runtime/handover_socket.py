@@ -1,7 +1,8 @@
 """The socket on which the leading agent answers the others. `handover` has the theory.
 
 Each call is a connection that carries one word. `take` is answered with descriptors, and any other word is a
-ping. Release 0.1 speaks the same words, except that its pings do not say who is asking.
+ping. Release 0.1 speaks the same words, except that its pings do not say who is asking. In the names below,
+`release` means an agent of that release.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ async def ping(folder: Path, has_led: bool, seconds: float) -> Answer | None:
 
 
 async def take_over(folder: Path) -> tuple[list[int], int | None]:
-    """The leader's listening sockets and its lock. It may take any time to stop, but not die unnoticed."""
+    """The leader's listening sockets and its lock. There is no timeout: if it dies, the call ends."""
     descriptors: list[int] = []
     word = _MORE
     with suppress(OSError), _call(folder, _TAKE) as leader:

@@ -15,7 +15,7 @@ from edgeproxy.runtime.problems import Problem
 
 # The problems that keep each thing from being ready. Any other is beside the point.
 _FAULTS = {"rules": ("RulesFailed",), "DNS": ("DnsPortUnavailable", "AddressFailed", "RulesFailed")}
-_BUSY_SHARE = 0.1  # Of the time between two looks. An agent that only waits uses far less.
+_BUSY_SHARE = 0.1  # The share of a processor that counts as computing. An idle agent uses far less.
 _MAX_STALL_A_LOOK = 1  # Seconds. A longer gap between two looks means that the process was frozen.
 
 
@@ -41,7 +41,7 @@ class Probation:
         if faults:
             self._stalled += min(now - self._now, _MAX_STALL_A_LOOK)
         elif not writing and cpu - self._cpu < _BUSY_SHARE * timings.look:
-            self._stalled += timings.look  # Not the time that passed, which it may have spent starved.
+            self._stalled += timings.look  # The real gap may be longer, for want of a processor.
         self._now, self._cpu = now, cpu
         awaited = " and ".join(waiting_for)
         if self._stalled > timings.stalled:

@@ -13,7 +13,7 @@ _WRONG_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)  # A mistake in the 
 
 
 async def keep(folder: Path, ready: Callable[[], bool], live: Callable[[], bool], problems: Problems) -> None:
-    """`ready` appears once. `live` is made again and again, for a probe that removes it to find.
+    """`ready` is made once. The liveness probe deletes `live`, and passes only if it is made again.
 
     Both are empty, so a disk with no free block still takes them.
     """

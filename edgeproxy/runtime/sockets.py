@@ -12,7 +12,7 @@ _Name = tuple[socket.SocketKind, str, int]  # (type, address, port)
 class Sockets:
     def __init__(self) -> None:
         self._held: dict[_Name, socket.socket] = {}
-        self._unclaimed: set[_Name] = set()  # Inherited, and asked for by no part since.
+        self._unclaimed: set[_Name] = set()  # Taken over from a predecessor, and not asked for since.
 
     def listen(self, kind: socket.SocketKind, address: str, port: int, share: bool = False) -> socket.socket:
         """A non-blocking duplicate, which the caller closes. Raises OSError if the port is taken.
@@ -41,7 +41,7 @@ class Sockets:
         return [held.fileno() for held in self._held.values()]
 
     def clear_priorities(self) -> None:
-        """Before a handover. A DNS socket's priority speaks for its agent: see KNOWS_KERNEL_DNS."""
+        """Before a handover, since the successor may not support kernel DNS: see KNOWS_KERNEL_DNS."""
         for held in self._held.values():
             held.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, 0)
 

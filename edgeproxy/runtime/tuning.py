@@ -20,12 +20,12 @@ def tune_process() -> None:
     if hasattr(_libc, "mallopt"):  # glibc only.
         _libc.mallopt(_M_ARENA_MAX, 1)  # With an arena for each thread, freed memory is not shared.
         # libnftables and TLS take large buffers and use little of them. Mapped apart, the rest costs nothing.
-        # This is glibc's own first value, which it would raise once such a buffer had been freed.
+        # This is glibc's default. Setting it stops glibc from raising it when such a buffer is freed.
         _libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def settle_memory() -> None:
-    """After start-up: hand back what it used, and spare the collector what stays for good."""
+    """After start-up: keep the garbage collector off long-lived objects, and give free memory back."""
     gc.freeze()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

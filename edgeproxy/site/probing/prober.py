@@ -77,18 +77,18 @@ class Prober:
                 if route := self._route(probe):
                     self.wire.send(probe, route)
                 else:
-                    self.wire.void(probe)
+                    self.wire.mark_unsent(probe)
         except PermissionError:
             failure = "nothing is probed without the capability NET_RAW: add it to the container"
-            self.wire.void(*probes)
+            self.wire.mark_unsent(*probes)
         if probes:
             self._context.problems.set("ProbesFailed", "probes", failure)
-        self.wire.keep_guards(self._routes.marks_in_use)
+        self.wire.release_source_ports(self._routes.marks_in_use)
 
     def close(self, *awaited: Probe) -> None:
         """The answers to what is still awaited are lost with the sockets."""
         self.wire.close()
-        self.wire.void(*awaited, *self.endpoints.schedule.awaited)
+        self.wire.mark_unsent(*awaited, *self.endpoints.schedule.awaited)
 
     def _route(self, probe: Probe) -> Route | None:
         if probe.port:

@@ -33,24 +33,25 @@ class Wire:
         self._raw: dict[tuple[Family, str], socket.socket] = {}
         self._readable = select.poll()
         self._marked_for: dict[Family, int] = {}  # The mark that the TCP socket has.
-        self._guards: dict[tuple[Family, int], tuple[socket.socket, int]] = {}
+        self._source_ports: dict[tuple[Family, int], tuple[socket.socket, int]] = {}  # By mark.
 
     def send(self, probe: Probe, route: Route) -> None:
         """Raises PermissionError without CAP_NET_RAW."""
         probe.address, source, mark = route
         if self._probes.get(probe.number) is not probe:
-            self._enrol(probe)
+            self._assign_number(probe)
         family = family_of(probe.address)
         try:
             self._socket(family, "errors")
         except OSError as error:
-            self.void(probe)  # This host has no IPv6, say.
+            self.mark_unsent(probe)  # This host has no IPv6, say.
             if isinstance(error, PermissionError):
                 raise
             return
         try:
             if probe.port:
-                if source or not (probe.source and probe.streak and not probe.misses and mark == probe.mark):
+                still_works = probe.source and probe.streak and not probe.misses and mark == probe.mark
+                if source or not still_works:
                     probe.source = source or _source_towards(probe.address)
                 probe.mark = mark
                 self._asked.add(probe)
@@ -65,9 +66,9 @@ class Wire:
         except OSError as error:
             # EPERM: another program overwrote the hop's mark, and our own rule dropped the probe.
             if error.errno in _NO_ROOM or (mark and error.errno == errno.EPERM):
-                self.void(probe)  # Any other error, such as a lost route, is as good as silence.
+                self.mark_unsent(probe)  # Any other error, such as a lost route, is as good as silence.
 
-    def void(self, *probes: Probe) -> None:
+    def mark_unsent(self, *probes: Probe) -> None:
         """These were not sent, so their silence tells nothing."""
         self._outcomes.update(dict.fromkeys(probes))
 
@@ -86,24 +87,24 @@ class Wire:
                     with suppress(OSError):
                         self._send_segment(probe, packets.RST)
                     if probe not in self._asked:
-                        continue  # It repeats an old answer, as a host does that can no longer hear.
+                        continue  # A retransmitted SYN-ACK: the host may no longer be hearing us.
                     self._asked.remove(probe)
                 if outcomes.get(probe) is not Outcome.ANSWER:
                     outcomes[probe] = answer.outcome
         return outcomes
 
     def close(self) -> None:
-        for sock in (*self._raw.values(), *(guard for guard, _ in self._guards.values())):
+        for sock in (*self._raw.values(), *(listener for listener, _ in self._source_ports.values())):
             sock.close()
-        self._raw, self._guards, self._asked, self._outcomes = {}, {}, WeakSet(), {}
+        self._raw, self._source_ports, self._asked, self._outcomes = {}, {}, WeakSet(), {}
         self._readable, self._marked_for = select.poll(), {}
 
-    def keep_guards(self, marks: Collection[int]) -> None:
-        """Give up the source ports of all other hops."""
-        for key in [key for key in self._guards if key[1] and key[1] not in marks]:
-            self._guards.pop(key)[0].close()
+    def release_source_ports(self, marks_in_use: Collection[int]) -> None:
+        """Those of the hops that have gone."""
+        for key in [key for key in self._source_ports if key[1] and key[1] not in marks_in_use]:
+            self._source_ports.pop(key)[0].close()
 
-    def _enrol(self, probe: Probe) -> None:
+    def _assign_number(self, probe: Probe) -> None:
         while True:
             self._last_number = self._last_number % packets.MAX_NUMBER + 1
             if self._probes.setdefault(self._last_number, probe) is probe:
@@ -125,12 +126,12 @@ class Wire:
         A listener that drops everything holds the port. Without it the kernel would answer each SYN-ACK
         with a reset of its own, which takes no hop and would go to the wrong pod.
         """
-        if (family, mark) not in self._guards:
-            guard = socket.socket(socket_family(family), socket.SOCK_STREAM)
-            filters.accept_nothing(guard)
-            guard.listen(0)
-            self._guards[family, mark] = guard, guard.getsockname()[1]
-        return self._guards[family, mark][1]
+        if (family, mark) not in self._source_ports:
+            listener = socket.socket(socket_family(family), socket.SOCK_STREAM)
+            filters.accept_nothing(listener)
+            listener.listen(0)
+            self._source_ports[family, mark] = listener, listener.getsockname()[1]
+        return self._source_ports[family, mark][1]
 
     def _socket(self, family: Family, kind: str) -> socket.socket:
         """Errors have a socket of their own, so that a flood of them cannot crowd out the answers."""

@@ -53,9 +53,7 @@ class Tunnel:
         while True:
             while self._wanted is None:
                 await self._wakeup.wait(None if await self._sync() else _RETRY_SECONDS)
-            with netlink.open_socket() as events:
-                events.setblocking(False)
-                events.bind((0, _EVENT_GROUPS))
+            with netlink.subscribe(_EVENT_GROUPS) as events:
                 while self._wanted is not None:
                     if await self._sync():
                         await self._until_changed(events)
@@ -97,35 +95,20 @@ class Tunnel:
             if self._wanted != self.applied:
                 return
             await self._wakeup.wait(_SETTLE_SECONDS)
-            if (
-                self._concerned(events)
-                or self._wanted != self.applied
-                or await self._wakeup.wait(_PAUSE_SECONDS)
-            ):
+            changed = netlink.drain(events, self._concerns) or self._wanted != self.applied
+            if changed or await self._wakeup.wait(_PAUSE_SECONDS):
                 return
 
-    def _concerned(self, events: socket.socket) -> bool:
-        concerned = False
-        while True:
-            try:
-                concerned |= any(self._concerns(each.kind, each.body) for each in netlink.receive(events))
-            except BlockingIOError:
-                return concerned
-            except OSError:
-                concerned = True  # Events were lost.
-
-    def _concerns(self, kind: int, body: bytes) -> bool:
-        if kind & ~3 == NETCONF:
+    def _concerns(self, event: netlink.Message) -> bool:
+        kind, body = event.kind & ~3, event.body  # RTM_DEL... counts as the RTM_NEW... before it.
+        if kind == NETCONF:
             return struct.unpack_from("I", body, 8)[0] in (*self._links, _ALL_LINKS)
-        if kind & ~3 == NEIGHBOUR:  # One that is being deleted is no longer permanent.
+        if kind == NEIGHBOUR:  # `is_ours` would miss one that is being deleted, which is no longer permanent.
             return struct.unpack_from("I", body, 4)[0] in self._links
-        if (
-            kind & ~3 == RULE
-            and routing.read_foreign_rule(body).priority < priorities.USUAL + priorities.COUNT
-        ):
+        if kind == RULE and routing.read_foreign_rule(body).priority < priorities.USUAL + priorities.COUNT:
             return True
         # The kernel silently drops the routes that have a deleted address as their source.
-        return kind == ADDRESS + 1 or routing.is_ours(kind & ~3, body, self._links)
+        return event.kind == ADDRESS + 1 or routing.is_ours(kind, body, self._links)
 
 
 def apply(layout: Layout | None, reader: routing.Reader | None = None) -> Outcome:

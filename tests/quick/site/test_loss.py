@@ -49,7 +49,7 @@ class Link:
             late = int(self._chance.uniform(0.5, 1) * self.delay / TICK_SECONDS)
             self._arriving[self.now + 1 + late][probe] = Outcome.ANSWER
 
-    def keep_guards(self, marks):
+    def release_source_ports(self, marks):
         pass
 
     def _passes(self):
