@@ -23,7 +23,7 @@ from edgeproxy.runtime.tasks import check_cancelled
 
 # linux/netlink.h and linux/netfilter/nfnetlink_conntrack.h
 _NETLINK_NETFILTER, _NESTED = 12, 0x8000
-_ENTRY, _GET, _DELETE = 0x100, 0x101, 0x102
+NEW, GET, DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 2, 3, 8, 12, 18, 25, 26
 _TUPLE_IP, _TUPLE_PROTO, _IPV4_DST, _PROTO_NUMBER, _PROTO_DST_PORT = 1, 2, 2, 1, 3
 _FILTER_ORIGINAL, _BY_DST, _BY_PROTOCOL, _BY_DST_PORT = 1, 1 << 1, 1 << 3, 1 << 5
@@ -66,7 +66,7 @@ def _entries_for(vips: Sequence[Vip], family: Family, protocol: str) -> Iterator
     read_tuple, wanted = _TUPLES[family].unpack_from, _PROTOCOLS[protocol]
     by_port = ([vip for vip in vips if vip.port == port] for port in ports)
     for some in by_port if len(ports) <= _MAX_DUMPS_BY_PORT else [vips]:
-        for body in _dump(_request(_GET, netlink.DUMP, family, _filter(some))):
+        for body in dump(request(GET, netlink.DUMP, family, _filter(some))):
             _, address, number, _, port = read_tuple(body, _FIRST_TUPLE_AT)
             if number == wanted and (port in node_ports or (address, port) in addressed):
                 yield netlink.unpack(body[4:])
@@ -89,13 +89,14 @@ def _filter(vips: Sequence[Vip]) -> dict[int, bytes]:
     }
 
 
-def _dump(request: bytes) -> Iterator[bytes]:
+def dump(query: bytes) -> Iterator[bytes]:
+    """The body of each flow that the kernel sends in reply."""
     with netlink.open_socket(_NETLINK_NETFILTER) as reader:
-        reader.send(request)
+        reader.send(query)
         while True:
             check_cancelled()
             for message in netlink.receive(reader):
-                if message.kind != _ENTRY:
+                if message.kind != NEW:
                     _raise_error(message)
                     return
                 yield message.body
@@ -119,7 +120,7 @@ def _flow(entry: dict[int, bytes], family: Family, protocol: str, marks: Marks) 
 def _deletion(entry: dict[int, bytes], family: Family) -> bytes:
     """With the id, a newer flow that has taken the same ports is spared."""
     identity = {kind: entry[kind] for kind in (_ID, _ZONE) if kind in entry}
-    return _request(_DELETE, 0, family, {_ORIGINAL | _NESTED: entry[_ORIGINAL], **identity})
+    return request(DELETE, 0, family, {_ORIGINAL | _NESTED: entry[_ORIGINAL], **identity})
 
 
 def _flush(deleter: socket.socket, batch: list[bytes]) -> int:
@@ -136,7 +137,7 @@ def _flush(deleter: socket.socket, batch: list[bytes]) -> int:
     return deleted
 
 
-def _request(kind: int, flags: int, family: Family, attributes: dict[int, bytes]) -> bytes:
+def request(kind: int, flags: int, family: Family, attributes: dict[int, bytes]) -> bytes:
     return netlink.request(kind, flags, struct.pack("B3x", socket_family(family)) + pack(attributes))
 
 

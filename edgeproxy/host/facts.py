@@ -22,7 +22,6 @@ class Link(Struct, frozen=True):
     master: int = 0  # The index of its bridge.
     addresses: tuple[str, ...] = ()
     prefixes: tuple[str, ...] = ()  # The same, as "address/length".
-    has_default_route: bool = False
     default_routers: tuple[str, ...] = ()
     carrier: bool = True
     mac: bytes = b""  # Empty unless it is an Ethernet link, as Wi-Fi, bridges, bonds and VLANs are too.
@@ -53,7 +52,7 @@ class HostFacts(Struct, frozen=True):
         own, pods = set(node_addresses), [ip_network(cidr) for cidr in pod_cidrs]
 
         def leads_outside(link: Link) -> bool:
-            if link.has_default_route or not own.isdisjoint(link.addresses):
+            if link.default_routers or not own.isdisjoint(link.addresses):
                 return True
             if link.kind in ("bridge", "openvswitch"):
                 return not all(is_to_pod(port) for port in self.links if port.master == link.index)

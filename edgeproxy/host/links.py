@@ -157,7 +157,6 @@ def read_facts() -> HostFacts:
                 master=read_u32(attributes, _IFLA_MASTER),
                 addresses=tuple(each.address for each in own),
                 prefixes=tuple(f"{each.address}/{each.prefix_length}" for each in own),
-                has_default_route=bool(routers),
                 default_routers=routers,
                 carrier=bool(flags & _IFF_RUNNING),
                 mac=attributes.get(_IFLA_ADDRESS, b"") if hardware == _ARPHRD_ETHER else b"",

@@ -44,7 +44,7 @@ def make_plan(
     wanted = [scoped.service for scoped in services.values() if roster.group]
     claims = claims_of(wanted, roster.group, config.gateway_cidrs, reserved)
     link = next((each for each in facts.links if roster.own and roster.own.address in each.addresses), None)
-    own_link = link or next((each for each in facts.links if each.has_default_route), None)
+    own_link = link or next((each for each in facts.links if each.default_routers), None)
     known = {address for address, each in earlier.placements.items() if each.known}
     return Plan(
         roster,

@@ -6,12 +6,11 @@ that came between the two steps would start a flow of its own, so a flow is repl
 """
 
 import asyncio
-import struct
 from contextlib import suppress
 
-from edgeproxy.cluster.records import family_of, socket_family
+from edgeproxy.cluster.records import Family, family_of
+from edgeproxy.dataplane import conntrack
 from edgeproxy.dataplane.nftables.requests import NETLINK_NETFILTER
-from edgeproxy.host import netlink
 from edgeproxy.host.links import address_body, read_addresses
 from edgeproxy.host.netlink import ACK, ADDRESS, CREATE, DUMP, EXCLUSIVE, Netlink, pack, unpack
 from edgeproxy.runtime.tasks import in_thread
@@ -21,7 +20,6 @@ _LOOK_SECONDS = 1.5  # A flow's timeout is given in whole seconds.
 _RELEASED_HOP_FLAG = (0x1000).to_bytes(4)
 
 # linux/netfilter/nfnetlink_conntrack.h
-_NEW, _GET, _DELETE = (1 << 8 | each for each in range(3))
 _NESTED = 0x8000
 _ORIGINAL, _REPLY, _STATUS, _PROTOCOL_INFO, _SOURCE_NAT, _TIMEOUT, _MARK = 1, 2, 3, 4, 6, 7, 8
 _ID, _DESTINATION_NAT, _ZONE, _MARK_MASK = 12, 13, 18, 21
@@ -62,7 +60,7 @@ def _replace_quiet(address: str, timeouts: dict[bytes, bytes]) -> dict[bytes, by
             continue
         if flow[_TIMEOUT] < timeouts[flow[_ID]]:
             with Netlink(NETLINK_NETFILTER) as kernel, suppress(FileNotFoundError):
-                kernel.exchange(_replacement(address, flow))
+                kernel.exchange(_replacement(family_of(address), flow))
         else:
             left[flow[_ID]] = flow[_TIMEOUT]
     return left
@@ -70,7 +68,8 @@ def _replace_quiet(address: str, timeouts: dict[bytes, bytes]) -> dict[bytes, by
 
 def _flows(address: str) -> list[Attributes]:
     """The open ones whose replies come to the address."""
-    request = _request(_GET, DUMP, address, {_MARK: _RELEASED_HOP_FLAG, _MARK_MASK: _RELEASED_HOP_FLAG})
+    family, hops = family_of(address), {_MARK: _RELEASED_HOP_FLAG, _MARK_MASK: _RELEASED_HOP_FLAG}
+    request = conntrack.request(conntrack.GET, DUMP, family, hops)
     with Netlink(NETLINK_NETFILTER) as kernel:
         flows = [unpack(body[4:]) for body in kernel.exchange(request)]
     return [
@@ -86,9 +85,10 @@ def _tcp_state(flow: Attributes) -> bytes:
     return unpack(unpack(flow.get(_PROTOCOL_INFO, b"")).get(_TCP, b"")).get(_TCP_STATE, b"")
 
 
-def _replacement(address: str, flow: Attributes) -> bytes:
+def _replacement(family: Family, flow: Attributes) -> bytes:
     """Three requests for one system call, so that the flow is missing only for microseconds."""
-    source, destination, nat_address = (3, 4, 4) if family_of(address) == 6 else (1, 2, 1)
+    # The numbers of the attributes for a tuple's two addresses, and for the address of a translation.
+    source, destination, nat_address = (3, 4, 4) if family == 6 else (1, 2, 1)
     asked, asked_ports = (unpack(unpack(flow[_ORIGINAL])[each]) for each in (_ADDRESSES, _PORTS))
     reply, reply_ports = (unpack(unpack(flow[_REPLY])[each]) for each in (_ADDRESSES, _PORTS))
 
@@ -121,13 +121,7 @@ def _replacement(address: str, flow: Attributes) -> bytes:
         copy[_NESTED | _PROTOCOL_INFO] = flow[_PROTOCOL_INFO]
     status = (int.from_bytes(flow[_STATUS]) & _SETTABLE_STATUS).to_bytes(4)
     return (
-        _request(_DELETE, 0, address, key | {_ID: flow[_ID]})
-        + _request(_NEW, CREATE | EXCLUSIVE, address, copy)
-        + _request(_NEW, ACK, address, key | {_STATUS: status})
-    )
-
-
-def _request(kind: int, flags: int, address: str, attributes: Attributes) -> bytes:
-    return netlink.request(
-        kind, flags, struct.pack("B3x", socket_family(family_of(address))) + pack(attributes)
+        conntrack.request(conntrack.DELETE, 0, family, key | {_ID: flow[_ID]})
+        + conntrack.request(conntrack.NEW, CREATE | EXCLUSIVE, family, copy)
+        + conntrack.request(conntrack.NEW, ACK, family, key | {_STATUS: status})
     )

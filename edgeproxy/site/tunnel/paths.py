@@ -139,7 +139,7 @@ class Paths:
         links = self._host.facts.links
         holding = [link.mtu for link in links if own.address in link.addresses]
         # Jumbo frames are not assumed of the other nodes, or of what lies between.
-        mtu = min([_ETHERNET_MTU, *(holding or [link.mtu for link in links if link.has_default_route])])
+        mtu = min([_ETHERNET_MTU, *(holding or [link.mtu for link in links if link.default_routers])])
         node, on_host = self._context.store.own_node, self._host.facts.addresses
         held = tuple(each for each in (node.addresses if node else ()) if each in on_host)
         room = mtu - _OVERHEAD[family_of(own.address)]

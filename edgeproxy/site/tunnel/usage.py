@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from edgeproxy.dataplane import conntrack
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.host import netlink
 from edgeproxy.host.netlink import DUMP, unpack
@@ -18,7 +19,6 @@ from edgeproxy.site.ip import packed
 from edgeproxy.site.tunnel.layout import RELAY_LINK
 
 # linux/netfilter/nfnetlink_conntrack.h
-_NETLINK_NETFILTER, _FLOW, _GET_FLOWS = 12, 1 << 8, 1 << 8 | 1
 _REPLY_TUPLE, _ADDRESSES = 2, 1
 
 
@@ -56,15 +56,10 @@ def tracks_flows(addresses: Collection[str]) -> bool:
     """Whether the kernel tracks a flow with one of these addresses, or cannot say. It blocks."""
     wanted = set(map(packed, addresses))
     try:
-        with netlink.open_socket(_NETLINK_NETFILTER) as kernel:
-            kernel.send(netlink.request(_GET_FLOWS, DUMP, bytes(4)))  # Of every family.
-            while True:
-                for message in netlink.receive(kernel):
-                    if message.kind != _FLOW:
-                        return any(message.body[:4])  # The end of the dump, with its error number.
-                    if wanted & {
-                        *unpack(unpack(unpack(message.body[4:])[_REPLY_TUPLE])[_ADDRESSES]).values()
-                    }:
-                        return True
+        for body in conntrack.dump(netlink.request(conntrack.GET, DUMP, bytes(4))):  # Of every family.
+            reply = unpack(unpack(body[4:])[_REPLY_TUPLE])
+            if not wanted.isdisjoint(unpack(reply[_ADDRESSES]).values()):
+                return True
     except OSError:
         return True
+    return False

@@ -100,7 +100,7 @@ def test_only_the_stale_flows_go_and_no_other_is_decoded(
 def test_the_kernel_leaves_out_other_protocols_ports_and_addresses(
     crowded, monkeypatch, protocol, address, ports
 ):
-    read = spy(monkeypatch, "_dump")
+    read = spy(monkeypatch, "dump")
     sweep(crowded, ENDPOINTS[4], *(Vip(4, address, protocol, port) for port in ports))
     assert read[0] <= (100 if protocol == "tcp" else 0)
 

@@ -122,7 +122,7 @@ def test_outside_links():
         Link("br-lan", 6, "bridge"),
         Link("eth1", 7, master=6),
         Link("flannel.1", 8, "vxlan"),
-        Link("uplink", 9, "veth", has_default_route=True),
+        Link("uplink", 9, "veth", default_routers=("192.0.2.1",)),
         Link("lan", 10, "veth", addresses=("192.168.1.1",)),
         Link('odd";drop', 11),
     )
