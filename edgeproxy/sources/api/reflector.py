@@ -30,7 +30,7 @@ import asyncio
 import itertools
 import logging
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Protocol
 
@@ -52,6 +52,7 @@ from edgeproxy.sources.pacing import Pacer, now
 from edgeproxy.sources.timings import Timings
 
 _CHANGES = ("ADDED", "MODIFIED", "DELETED")
+_LARGE_BYTES = 32 << 10  # A larger event takes many milliseconds to decode, so a thread does it beside DNS.
 
 log = logging.getLogger("edgeproxy")
 
@@ -192,6 +193,8 @@ class Reflector:
             raise SourceError("watches end as soon as they begin")
 
     async def item_of(self, event: Event) -> Item:
+        if len(event.object) > 4 * _LARGE_BYTES:  # JSON is that much quicker than protobuf.
+            return await asyncio.to_thread(self.query.resource.decode, event.object)
         return self.query.resource.decode(event.object)
 
     async def apply(self, deleted: bool, item: Item) -> None:
@@ -216,8 +219,14 @@ class Reflector:
         async def events() -> AsyncIterator[Event]:
             binary = reply.headers.get(b"content-type", b"").startswith(PROTOBUF.encode())
             splitter = FrameSplitter(query.resource) if binary else EventSplitter()
+            pending = 0  # The bytes of an event that has yet to end.
             async for piece in reply.body(seconds + self.timings.watch_grace):
-                for event in splitter.feed(piece):
+                found: Iterable[Event] = splitter.feed(piece)
+                if pending > _LARGE_BYTES:
+                    found = await asyncio.to_thread(list, found)
+                pending += len(piece)
+                for event in found:
+                    pending = 0
                     raise_if_error(event)
                     yield event
                     await pacer.step()

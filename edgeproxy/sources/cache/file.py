@@ -186,12 +186,17 @@ def _interned(record: Record) -> Record:
         force_setattr(record, "namespace", intern(record.namespace))
         force_setattr(record, "ports", shared(tuple(record.ports)))
     if isinstance(record, Service):
-        force_setattr(record, "type", intern(record.type))
+        for name in ("type", "created", "traffic_distribution"):
+            force_setattr(record, name, intern(getattr(record, name)))
         force_setattr(record, "labels", record.labels or NOTHING)
         force_setattr(record, "annotations", record.annotations or NOTHING)
     elif isinstance(record, EndpointSlice):
+        force_setattr(record, "group", intern(record.group))
         for endpoint in record.endpoints:
             force_setattr(endpoint, "node", intern(endpoint.node))
+            if endpoint.zone_hints or endpoint.node_hints:
+                force_setattr(endpoint, "zone_hints", shared(endpoint.zone_hints))
+                force_setattr(endpoint, "node_hints", shared(endpoint.node_hints))
     elif isinstance(record, Node):
         force_setattr(record, "labels", {intern(key): intern(value) for key, value in record.labels.items()})
     return record

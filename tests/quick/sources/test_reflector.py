@@ -1,7 +1,7 @@
 """The reflector, with its real timings, on simulated time."""
 
 import json
-from asyncio import sleep
+from asyncio import Event, sleep
 from itertools import count, pairwise
 
 import pytest
@@ -111,3 +111,22 @@ async def test_a_list_that_never_ends_is_refused():
         await sleep(0.1)
         assert [problem.message for problem in server.state.problems] == ["a list has more than 10,000 pages"]
     assert not server.services()
+
+
+async def test_a_large_event_that_comes_in_pieces_keeps_its_place_among_the_others():
+    async def in_pieces(plural, query):
+        async for line in whole(plural, query):
+            for start in range(0, len(line), 16 << 10):
+                yield line[start : start + (16 << 10)]
+
+    server = Server()
+    whole, server.watch = server.watch, in_pieces
+    ports = [{"name": f"p{number}", "port": number} for number in range(1, 5001)]
+    changes, last = [], Event()
+    async with reflecting(server):
+        await sleep(1)
+        server.state.store.observers.append(lambda _, new: changes.append((new.name, len(new.ports))))
+        server.state.store.observers.append(lambda _, new: new.name == "c" and last.set())
+        server.put(service("a", ports=ports[:1]), service("b", ports=ports), service("c", ports=ports[:1]))
+        await last.wait()
+    assert changes == [("a", 1), ("b", 5000), ("c", 1)]
