@@ -136,6 +136,8 @@ class Mirror:
 
     def _rewrite(self, key: Key) -> Iterator[None]:
         wanted, written = self._wanted(key), self._below.pop(key, {})
+        if key[0] and len(wanted) > 1:  # Before the first pause, so that `object_changed` can mark it again.
+            self._below[key] = wanted
         is_whole, has_failed = True, key in self._failed
         for name, entry in (wanted | dict.fromkeys(written.keys() - wanted.keys())).items():
             if has_failed or name not in written or written[name] != entry:
@@ -146,8 +148,6 @@ class Mirror:
                     self._set_failed(key, True)
                     self._discard(layout.name_key(name + self._zone.origin) or b"")
                 yield
-        if key[0] and len(wanted) > 1:
-            self._below[key] = wanted
         self._set_failed(key, not is_whole)
 
     def _set_failed(self, key: Key, failed: bool) -> None:
