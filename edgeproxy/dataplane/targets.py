@@ -156,7 +156,7 @@ class PortEndpoints:
         return [(memo, port) for port, memos in by_port.items() for memo in self._merge_copies(memos)]
 
     def _merge_copies(self, memos: list[_PoolMemo]) -> list[_PoolMemo]:
-        """The pools that have copies become one."""
+        """Merge the pools that share a destination into one, which has only the best copy of each."""
         destinations = list(chain.from_iterable(memo.destinations for memo in memos))
         if not (surplus := len(destinations) - len(set(destinations))):
             return memos
@@ -173,10 +173,11 @@ class PortEndpoints:
 
     def _targets(self, members: list[_Member], test: _Test) -> tuple[Target, ...]:
         limit = self._selector.limit
-        by_pool = (memo.targets(test, port, limit + 1) for memo, port in members)
-        chosen = (
-            next(by_pool) if len(members) == 1 else tuple(islice(chain.from_iterable(by_pool), limit + 1))
-        )
+        by_pool = (memo.targets(test, port, limit + 1) for memo, port in members)  # One more shows an excess.
+        if len(members) == 1:
+            chosen = next(by_pool)  # Not a copy, so that frontends share it.
+        else:
+            chosen = tuple(islice(chain.from_iterable(by_pool), limit + 1))
         self._selector.truncated |= len(chosen) > limit
         return chosen[:limit] if len(members) == 1 or is_large(chosen) else tuple(sorted(chosen[:limit]))
 

@@ -25,16 +25,15 @@ def address_of(name: Name) -> str | None:
 
 
 def changed_addresses(old: ScopedService | None, new: ScopedService | None) -> tuple[list[str], list[str]]:
-    """The addresses that have a name, before a change and after, less those of pools that it left alone."""
-    before, after = ({id(pool): pool for pool in _named_pools(each)} for each in (old, new))
-    went, came = (
-        [
-            *(scoped.service.cluster_ips if scoped else ()),
-            *(each.address for key in own.keys() - other.keys() for each in own[key].endpoints if each.ready),
-        ]
-        for scoped, own, other in ((old, before, after), (new, after, before))
-    )
-    return went, came
+    """The addresses that have a name before a change, and after it. Unchanged pools are left out of both."""
+    return _addresses(old, new), _addresses(new, old)
+
+
+def _addresses(scoped: ScopedService | None, other: ScopedService | None) -> list[str]:
+    unchanged = set(map(id, _named_pools(other)))
+    pools = (pool for pool in _named_pools(scoped) if id(pool) not in unchanged)
+    ready = (each.address for pool in pools for each in pool.endpoints if each.ready)
+    return [*scoped.service.cluster_ips, *ready] if scoped else []
 
 
 def _named_pools(scoped: ScopedService | None) -> tuple[Pool, ...]:

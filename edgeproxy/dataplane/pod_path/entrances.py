@@ -34,14 +34,15 @@ def entrances(facts: HostFacts, outside: Collection[str], pod_cidrs: Collection[
         if link.name not in (*outside, "lo", DNS_LINK)
     )
     ranges, own = [ip_network(cidr) for cidr in pod_cidrs], facts.addresses
+
+    def in_pod_range(address: str) -> bool:
+        return any(ip_address(address) in each for each in ranges)
+
     found = []
     for link in inside:
         for family in FAMILIES:
             options = [
-                Entrance(
-                    *(link.name, family, link.index, link.mac, sources, routed),
-                    in_pod_range=any(ip_address(sources[0]) in each for each in ranges),
-                )
+                Entrance(link.name, family, link.index, link.mac, sources, routed, in_pod_range(sources[0]))
                 for sources, routed in _sources(link, family, own)
                 if sources
             ]

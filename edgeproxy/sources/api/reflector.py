@@ -146,11 +146,9 @@ class Reflector:
         return await self.read_list(structs.replace(self.wanted, resource=ENDPOINTS))
 
     async def read_list(self, query: Query) -> Listing:
-        listing = self._listing if self._listing and self._listing.query == query else None
-        listing, self._listing = (
-            listing or Listing(self.link.client, query, self.sink.slim, self._share),
-            None,
-        )
+        listing, self._listing = self._listing, None  # One that a failure interrupted is resumed.
+        if listing is None or listing.query != query:
+            listing = Listing(self.link.client, query, self.sink.slim, self._share)
         try:
             async with asyncio.TaskGroup() as tasks:
                 beside = tasks.create_task(self._watch_beside(listing), name="watch beside a list")

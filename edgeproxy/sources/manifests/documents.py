@@ -84,10 +84,9 @@ def _json_documents(data: bytes) -> Iterator[tuple[int, Raw]]:
         except RecursionError:
             raise ManifestError("it is nested too deeply", line) from None
         except UNREADABLE as error:
-            malformed = _MALFORMED.fullmatch(str(error))
-            cause, end = (
-                (malformed[1], start + int(malformed[2])) if malformed else ("it ends too soon", len(data))
-            )
+            cause, end = "it ends too soon", len(data)
+            if malformed := _MALFORMED.fullmatch(str(error)):
+                cause, end = malformed[1], start + int(malformed[2])
         if cause != "trailing characters":
             raise ManifestError(f"it is not JSON: {cause}", line + data.count(b"\n", start, end))
         end -= 1

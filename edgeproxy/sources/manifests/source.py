@@ -16,7 +16,7 @@ _CHANGES_AT_ONCE = 200  # An edit up to this size is one change. A larger one mu
 
 class ManifestSource:
     platform = "manifests"
-    ca_file = None
+    ca_file: Path | None = None
 
     def __init__(self, context: State, freshness: Freshness, root: Path, poll_seconds: float) -> None:
         self.description = f"manifests in {root}"

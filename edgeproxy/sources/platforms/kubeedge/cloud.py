@@ -141,11 +141,9 @@ class Cloud(CloudLink):
         """The reply may be a stored row, unmarked. Believe it only if `version` then succeeds."""
         prefix, _, plural = resource.path.rpartition("/")
         namespace, name = (quote(part, safe="") for part in key)
-        began = now()
+        path, began = f"{prefix}/namespaces/{namespace}/{plural}/{name}", now()
         try:
-            async with self.link.client.request(
-                f"{prefix}/namespaces/{namespace}/{plural}/{name}", {}
-            ) as reply:
+            async with self.link.client.request(path, {}) as reply:
                 body = await self.link.client.read_some(reply, limits.OBJECT_BYTES + 1)
             if excess := limits.excess_of(body):
                 raise BadReplyError(f"{resource.name} {'/'.join(key)} is {excess}")
@@ -172,9 +170,8 @@ class Cloud(CloudLink):
         }
         try:
             async with self.link.client.request(_REVIEWS, {}, post=msgspec.json.encode(review)) as reply:
-                answer = msgspec.json.decode(
-                    await self.link.client.read_some(reply, limits.ERROR_BYTES), type=_Review
-                )
+                body = await self.link.client.read_some(reply, limits.ERROR_BYTES)
+            answer = msgspec.json.decode(body, type=_Review)
         except StatusError as error:
             if error.code == 403 and "impersonate" in error.message:
                 raise DeniedError(
