@@ -48,7 +48,8 @@ class Usage:
 
 
 def frames_received() -> int:
-    rows = (line.partition(":") for line in Path("/proc/thread-self/net/dev").read_text().splitlines())
+    table = Path("/proc/thread-self/net/dev").read_text(errors="replace")  # A link's name is any bytes.
+    rows = (line.partition(":") for line in table.splitlines())
     return sum(int(counts.split()[1]) for link, _, counts in rows if link.strip() in (HOP_LINK, RELAY_LINK))
 
 

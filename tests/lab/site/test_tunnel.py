@@ -5,7 +5,7 @@ import pytest
 from edgeproxy.dataplane.marks import DEFAULT_MARKS
 from edgeproxy.host import netlink
 from edgeproxy.site.members import Identity, Member
-from edgeproxy.site.tunnel import tunnel
+from edgeproxy.site.tunnel import tunnel, usage
 from edgeproxy.site.tunnel.layout import Direct, Layout, Relayed, Remote
 
 
@@ -36,3 +36,10 @@ def test_any_layout_is_reached_from_any_other_and_then_nothing_is_written(lab, m
                 tunnel.apply(each)
         tunnel.apply(first)
     assert state_of(node) == states["first"] != states["second"] != states["none"]
+
+
+def test_frames_are_counted_beside_a_link_whose_name_is_not_utf_8(lab):
+    node = lab.site("shop").node("a")
+    node.run("ip", "link", "add", b"caf\xe9".decode(errors="surrogateescape"), "type", "bridge")
+    with node.entered():
+        assert usage.frames_received() == 0
