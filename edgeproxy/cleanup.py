@@ -15,12 +15,14 @@ from edgeproxy.kernel_dns import filters
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.state_lock import StateLock
 from edgeproxy.site import cleanup as site
+from edgeproxy.site import memory
 
 # The folder may be shared with something else, so only the agent's own files go.
 _OWN_FILES = (
     "cache*",
     "admin.sock*",
     "handover.sock",
+    f"{memory.FILE_NAME}*",
     "dns-answers*",
     "dns-site-names*",
     GAVE_WAY_FILE,

@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-from edgeproxy.site import memory
 from edgeproxy.site.gateway import addresses, keepalived
 from edgeproxy.site.tunnel import tunnel
 
@@ -16,7 +15,4 @@ def remove_all(state_dir: Path) -> list[str]:
         removed.append(f"gateway address {address}")
     keepalived.remove_files()
     shutil.rmtree(state_dir / "keepalived", ignore_errors=True)  # Where release 0.1 kept them.
-    if (remembered := state_dir / memory.FILE_NAME).exists():
-        remembered.unlink()
-        removed.append(str(remembered))
     return removed

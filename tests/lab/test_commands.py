@@ -76,3 +76,12 @@ def test_a_missing_library_gets_one_line(lab, manifests):
         1,
         "edgeproxy: the Python library uvloop is missing: reinstall edgeproxy with pip\n",
     )
+
+
+def test_cleanup_removes_the_draft_that_a_failed_save_left(lab):
+    node = lab.site("shop").node("a")
+    node.state_dir.mkdir(exist_ok=True)
+    for name in ("site.json", "site.json.new", "notes"):
+        (node.state_dir / name).touch()
+    node.run("edgeproxy", "cleanup", "--state-dir", node.state_dir)
+    assert [path.name for path in node.state_dir.iterdir()] == ["notes"]
