@@ -40,9 +40,13 @@ class NoAgentError(FatalError):
     """Nothing listens on the socket."""
 
 
+class AbandonedError(Exception):
+    """The socket's name no longer leads to any agent."""
+
+
 def listen(state_dir: Path) -> socket.socket:
     """Takes the name from a predecessor in one step. The socket is private before it listens."""
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    listener = _new_socket()
     try:
         with _short_path(state_dir) as folder:
             draft = folder / f"{NAME}.new"
@@ -73,6 +77,26 @@ async def serve(listener: socket.socket, answer: Callable[[Question], Awaitable[
                     line += await loop.sock_recv(connection, MAX_QUESTION_BYTES) or b"\n"
             async with asyncio.timeout(ANSWER_SECONDS):
                 await loop.sock_sendall(connection, await _reply(line, answer))
+
+
+async def watch_name(state_dir: Path, every: float) -> None:
+    """Raise AbandonedError once nothing listens under the name.
+
+    A standby takes the name while the leader is slow to answer, and stops listening when it answers again.
+    """
+    while True:
+        await asyncio.sleep(every)
+        try:
+            with _short_path(state_dir) as folder, _new_socket() as caller:
+                caller.connect(str(folder / NAME))
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise AbandonedError from None
+        except OSError:
+            pass  # The listener is busy, or this process is out of descriptors.
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
 async def _reply(line: bytes, answer: Callable[[Question], Awaitable[object]]) -> bytes:

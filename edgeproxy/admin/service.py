@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from msgspec import structs
@@ -29,6 +30,7 @@ from edgeproxy.site.status import SiteStatus
 from edgeproxy.sources.feed import Feed
 
 RETRY_SECONDS = 2  # For a port that something else holds, as kube-proxy does during a migration.
+_NAME_CHECK_SECONDS = 5  # The longest that commands find no agent after a standby has dropped the socket.
 
 
 class Admin:
@@ -73,8 +75,15 @@ class Admin:
         folder = self._context.config.state_dir
         listen = partial(local_socket.listen, folder)
         advice = "commands cannot ask the agent until this folder is writable"
-        with await self._listener(listen, "LocalSocketUnavailable", str(folder), advice) as listener:
-            await local_socket.serve(listener, self._answer)
+        while True:
+            listener = await self._listener(listen, "LocalSocketUnavailable", str(folder), advice)
+            with listener, suppress(local_socket.AbandonedError):
+                await run_together(
+                    {
+                        "questions": local_socket.serve(listener, self._answer),
+                        "socket name": local_socket.watch_name(folder, _NAME_CHECK_SECONDS),
+                    }
+                )
 
     async def _listener(
         self, listen: Callable[[], socket.socket], reason: str, subject: str, advice: str

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from edgeproxy.admin import local_socket
 from edgeproxy.lab import objects
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.network import Lab
@@ -130,6 +131,11 @@ def test_the_reference_and_the_alerts_name_the_metrics_that_exist(shop):
     assert set(re.findall(r"edgeproxy_(\w+)", (ROOT / "daemonset/chart/alerts.yaml").read_text())) <= set(
         served
     )
+
+
+def test_the_agent_takes_its_socket_back_from_a_standby_that_has_stopped_listening(shop):
+    local_socket.listen(shop.node.state_dir).close()
+    wait_equal(lambda: command(shop.node, "status").returncode, 0, seconds=20)
 
 
 def test_all_is_well_means_a_quiet_log(shop):

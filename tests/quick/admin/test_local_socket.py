@@ -55,3 +55,10 @@ def test_a_socket_left_by_a_dead_agent_is_no_agent(tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
         with pytest.raises(NoAgentError, match="kubectl exec"):
             ask(folder, Question("status"), list)
+
+
+async def test_the_name_is_wanted_back_only_once_the_other_agent_stops_listening(folder):
+    with local_socket.listen(folder), pytest.raises(TimeoutError):  # Long enough to fill its backlog.
+        await asyncio.wait_for(local_socket.watch_name(folder, 0), 0.1)
+    with pytest.raises(local_socket.AbandonedError):
+        await local_socket.watch_name(folder, 0)
