@@ -91,9 +91,11 @@ def _slowest_answer(bench, changes):
     next(changes), next(changes)
     asking.popen.send_signal(signal.SIGINT)
     asking.popen.wait()
-    if "\n> T " in asking.output() or "[Timeout]" in asking.output():
+    output = asking.output()
+    asking.log.unlink()  # The next client has the same name, and would append to it.
+    if "\n> T " in output or "[Timeout]" in output:
         return 2.0
-    return max(map(float, re.findall(r"^> \w+ \S+ \w+ ([\d.]+)$", asking.output(), re.MULTILINE)))
+    return max(map(float, re.findall(r"^> \w+ \S+ \w+ ([\d.]+)$", output, re.MULTILINE)))
 
 
 def one_pod(bench, case, size, sides, backend="nftables", *flags):
