@@ -13,6 +13,7 @@ _COMMAND_LINE = ("click", "gettext", "edgeproxy.cli")
 
 def main() -> None:
     try:
+        _import_msgspec()
         outcome = importlib.import_module("edgeproxy.cli.commands").execute()
         if isinstance(outcome, int):
             sys.exit(outcome)
@@ -26,6 +27,14 @@ def main() -> None:
         _fail(f"the Python library {error.name} is missing: reinstall edgeproxy with pip", 1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _import_msgspec() -> None:
+    """It would take typing_extensions, 0.4 MiB, just because that is installed. Others may still have it."""
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        importlib.import_module("msgspec")
+        del sys.modules["typing_extensions"]
 
 
 def _unload_command_line() -> None:

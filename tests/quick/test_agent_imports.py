@@ -5,7 +5,8 @@ import sys
 
 HEAVY = {
     *("aiohttp", "click", "dnslib", "kubernetes_asyncio", "prometheus_client", "pyroute2", "yaml"),
-    *("argparse", "email", "http.client", "multiprocessing", "pickle"),
+    "typing_extensions",
+    *("argparse", "email", "http.client", "multiprocessing", "pickle", "shutil", "tempfile"),
 }
 
 # The real command, up to the point where it would touch the kernel. It then loads what the agent loads late.
