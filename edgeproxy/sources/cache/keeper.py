@@ -199,7 +199,8 @@ def _in_thread(work: Callable[[], _T]) -> Future[_T]:
 async def _is_done(future: Future[Any], seconds: float | None) -> bool:
     """Wait for that long at most. The result, or the error, stays in the future."""
     with suppress(TimeoutError, UnusableError, DiskError):
-        await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+        async with asyncio.timeout(seconds):  # Python 3.11's `wait_for` can swallow a cancellation.
+            await asyncio.wrap_future(future)
     return future.done()
 
 
