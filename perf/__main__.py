@@ -11,6 +11,7 @@ from edgeproxy.lab import pace, sandbox
 from perf import (
     disk,
     endurance,
+    faults,
     hub,
     input_limits,
     large,
@@ -40,6 +41,7 @@ PARTS = (
     "unrouted",
     "sweeps",
     "members",
+    "faults",
     "large",
     "scale",
     "hub",
@@ -99,6 +101,9 @@ def measure(results, quick, parts):
         disk.measure(results)
     if "large" in parts:
         large.measure(results, quick)
+    if "faults" in parts:
+        results.say("faults, in a group of two")
+        faults.measure(results, quick)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
     if "hub" in parts:

@@ -183,6 +183,10 @@ def _packets(table, size):
     table.alone("A cut link is bridged by a relay", "s", "relay", 5)
     table.alone("A live member is out of use, at 20% loss each way", "%", "member-out/20", 0.1)
     table.alone("The same, at 30%", "%", "member-out/30", 1)
+    table.alone("A gateway address leaves a dead holder", "s", "gateway-death", 3)
+    table.alone("The same, when the holder's agent hangs", "s", "gateway-hang", 5)
+    table.alone("An upgrade with 5% of a core", "s", "starved-upgrade", 60)
+    table.alone("Slowest DNS answer meanwhile", "ms", "starved-upgrade-dns", 1000)
     for each in (size.small, size.large):
         table.peer(
             f"New connections, {each:,} Services",
