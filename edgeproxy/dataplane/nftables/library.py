@@ -67,6 +67,10 @@ class Nft:
         if failed:
             first = errors.decode(errors="replace").partition("\n")[0].removeprefix("Error: ")
             raise BackendError(self._locate(script) or first[:_MAX_QUOTE] or "the transaction failed")
+        # libnftables keeps what it has read of the table, 0.5 MiB, though our change has outdated it. It lets
+        # go only after an error, so it gets a syntax error, which never reaches the kernel.
+        library.nft_run_cmd_from_buffer(context, b"?")
+        library.nft_ctx_get_error_buffer(context)
 
     def _locate(self, script: str) -> str:
         """The first error of a dry run, with its statement. It is "" if only a real run fails.
