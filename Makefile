@@ -28,7 +28,7 @@ demo: .venv/agent
 	@$(BIN)/edgeproxy demo $(ARGS)
 
 test: lint test-setup
-	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup tests/quick tests/lab tests/fuzz $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m "not long" tests/quick tests/lab tests/fuzz $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -89,7 +89,8 @@ fuzz: .venv/development
 	$(BIN)/python tests/fuzz/run.py --seconds $(SECONDS)
 
 soak: test-setup
-	SOAK_SECONDS=$(SECONDS) SOAK_SEED=$(SEED) $(BIN)/pytest -q -s --timeout 0 tests/lab/soak
+	SOAK_SECONDS=$(SECONDS) SOAK_SEED=$(SEED) $(BIN)/pytest -q -s --timeout 0 tests/lab/soak/test_soak.py
+	$(BIN)/pytest -q -n 3 -m long tests/lab
 soak: SECONDS = 600
 soak: SEED ?= $(shell date +%s)
 

@@ -1,4 +1,4 @@
-"""Reports scopes that cannot be read. The view only notes them, since it does no I/O."""
+"""Reports scopes that cannot be read. The view only notes them, since it cannot log."""
 
 from edgeproxy.cluster.names import SCOPE
 from edgeproxy.cluster.records import Namespace, Record, Service

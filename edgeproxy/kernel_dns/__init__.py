@@ -1,7 +1,5 @@
 """DNS answers from an eBPF program on pods' links. They are the cheapest, and go on while the agent is down.
 
-    service ─> mirror ─> entries, layout ─> libbpf ─> responder.bpf.c
-       └─────> clients, filters
-
-`clients`, `entries` and `layout` do no I/O.
+service ─> mirror ─> entries, layout ─> libbpf ─> responder.bpf.c
+   └─────> clients, filters
 """

@@ -4,11 +4,6 @@ import os
 import signal
 from contextlib import contextmanager
 
-import pytest
-
-# For the forms that take too long for `make test`.
-soak_only = pytest.mark.skipif("SOAK_SECONDS" not in os.environ, reason="`make soak` runs it")
-
 _HOOKS = """
 import asyncio, os, signal, sys, time
 

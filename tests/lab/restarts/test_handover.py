@@ -71,9 +71,9 @@ def no_rules_were_fought_over(*agents):
     ("earlier", "hang"),
     [
         ("ours ours", faults.frozen),
-        pytest.param("ours", faults.blocked, marks=faults.soak_only),
-        pytest.param("release", faults.frozen, marks=faults.soak_only),
-        pytest.param("release ours", faults.frozen, marks=faults.soak_only),
+        pytest.param("ours", faults.blocked, marks=pytest.mark.long),
+        pytest.param("release", faults.frozen, marks=pytest.mark.long),
+        pytest.param("release ours", faults.frozen, marks=pytest.mark.long),
     ],
 )
 def test_one_earlier_agent_stands_in_while_the_new_one_hangs(world, earlier, hang):
@@ -95,7 +95,7 @@ def test_one_earlier_agent_stands_in_while_the_new_one_hangs(world, earlier, han
     assert lookup(world.pod, service.name) == service.ip
 
 
-@faults.soak_only
+@pytest.mark.long
 def test_the_release_takes_over_from_this_agent_which_stands_in_for_it(world):
     service = world.service("remote1")
     ours = world.start("nftables")
@@ -111,7 +111,7 @@ def test_the_release_takes_over_from_this_agent_which_stands_in_for_it(world):
 
 @pytest.mark.parametrize(
     ("earlier", "services"),
-    [("ours", 0), *(pytest.param(each, 1500, marks=faults.soak_only) for each in ("ours", "release"))],
+    [("ours", 0), *(pytest.param(each, 1500, marks=pytest.mark.long) for each in ("ours", "release"))],
 )
 def test_an_upgrade_with_a_twentieth_of_a_core_finishes(world, earlier, services):
     service = world.service("remote1")
@@ -127,7 +127,7 @@ def test_an_upgrade_with_a_twentieth_of_a_core_finishes(world, earlier, services
     assert no_rules_were_fought_over(old, new)
 
 
-@faults.soak_only
+@pytest.mark.long
 @pytest.mark.parametrize("earlier", ["ours", "release"])
 def test_three_agents_that_start_at_once_take_over_in_turn_from_a_starved_one(world, earlier):
     service = world.service("remote1")
@@ -173,7 +173,7 @@ def test_queries_are_answered_while_another_part_is_slow_to_stop(world, step):
     assert step == "exit" or "took over" not in new.output()
 
 
-@pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=faults.soak_only)])
+@pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=pytest.mark.long)])
 def test_a_bad_disk_stops_neither_a_start_nor_an_upgrade(world, fault):
     service, probes = world.service("remote1"), world.lab.folder / "probes"
     with SmallDisk(world.node.state_dir) as disk, SmallDisk(probes) as probe_disk:

@@ -80,7 +80,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(
-    "fault", ["agent frozen", *(pytest.param(each, marks=faults.soak_only) for each in list(FAULTS)[1:])]
+    "fault", ["agent frozen", *(pytest.param(each, marks=pytest.mark.long) for each in list(FAULTS)[1:])]
 )
 def test_another_member_answers_within_five_seconds(pair, fault):
     start(pair)
@@ -94,7 +94,7 @@ def test_another_member_answers_within_five_seconds(pair, fault):
     held_by(pair, pair.a)
 
 
-@faults.soak_only
+@pytest.mark.long
 def test_a_fault_that_comes_back_costs_the_preference(pair):
     start(pair)
     for holder_afterwards in (pair.a, pair.b, pair.b):
@@ -115,7 +115,7 @@ def steady(pair, seconds):
     assert moves(pair) == before
 
 
-@faults.soak_only
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM])
 def test_a_keepalived_that_stops_is_replaced(pair, number):
     start(pair)
@@ -134,7 +134,7 @@ def test_a_keepalived_that_stops_is_replaced(pair, number):
         reaches(pair.till, ADDRESSES[0], pair.pod)
 
 
-@faults.soak_only
+@pytest.mark.long
 def test_losing_a_fifth_of_the_adverts_moves_nothing(pair):
     """Between equals, where the standby has the higher address and so would win a tie."""
     start(pair)
@@ -151,7 +151,7 @@ def test_losing_a_fifth_of_the_adverts_moves_nothing(pair):
     held_by(pair, pair.a)
 
 
-@faults.soak_only
+@pytest.mark.long
 def test_a_member_whose_firewall_drops_vrrp_stands_aside(pair):
     start(pair)
     drop_input(pair.b, "ip protocol vrrp")
@@ -161,7 +161,7 @@ def test_a_member_whose_firewall_drops_vrrp_stands_aside(pair):
         reaches(pair.till, ADDRESSES[0], pair.pod)
 
 
-@faults.soak_only
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_the_address_stays_through_a_starved_upgrade_on_a_bad_disk(pair, fault):
     with SmallDisk(pair.a.state_dir) as disk:

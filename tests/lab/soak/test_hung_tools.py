@@ -8,7 +8,7 @@ from tests.lab.restarts.test_interruptions import tools_of
 from tests.lab.services.world import World
 
 
-@pytest.mark.skipif(not os.environ.get("SOAK_SECONDS"), reason="`make soak` runs it")
+@pytest.mark.long
 def test_nftables_does_not_wait_for_an_iptables_tool_that_hangs(lab, manifests, tmp_path):
     """The agent uses it only to follow the host's firewall, and to remove what another back end left."""
     world = World(lab, manifests, "shop")

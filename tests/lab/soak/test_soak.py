@@ -1,22 +1,34 @@
-"""Seeded churn, kills, cuts and flushes under steady traffic. `make soak` runs it for longer."""
+"""Seeded churn and faults on a bad site, mixed with upgrades, under steady traffic.
+
+`make soak` runs it for longer.
+"""
 
 import os
 import random
 import time
 from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.traffic import Flow, ask
-from edgeproxy.lab.waiting import wait_equal
+from edgeproxy.lab.waiting import wait_equal, wait_for
+from tests.lab.disks import SmallDisk
+from tests.lab.faults import frozen
+from tests.lab.loss import lossy
 from tests.lab.restarts.steady import Steady
-from tests.lab.services.world import reaches, start_ready
+from tests.lab.services.world import reaches
+from tests.lab.starving import starved
+from tests.lab.uplink import SlowUplink
 
-SECONDS = float(os.environ.get("SOAK_SECONDS") or 24)
+SECONDS = float(os.environ.get("SOAK_SECONDS") or 16)
 SEED = int(os.environ.get("SOAK_SEED") or 1)
 SERVICES = {f"svc{number}": f"10.96.6.{number}" for number in range(1, 5)}
-ALLOWED_GROWTH_KIB = 3072  # Allocators and SQLite's page cache settle within this.
+# For the middle one of three stretches. A leak grows in each, and a new thread or a longer queue in only one.
+ALLOWED_GROWTH_KIB = 1024
 
 
 class Soak:
@@ -31,7 +43,8 @@ class Soak:
         self.pods = {
             f"{name}{number}": node.pod(f"{name}{number}") for name, node in nodes.items() for number in "12"
         }
-        self.client = self.node.pod("client")
+        self.mate, self.client = nodes["mate"], self.node.pod("client")
+        self.disk, self.hardships = SmallDisk(self.node.state_dir, "8m"), {}
         self.backend, self.cut, self.done = "nftables", False, Counter()
         self.endpoints, self.scopes = {}, {}
         api.apply(*(objects.node(node, "depot" if name == "far" else "shop") for name, node in nodes.items()))
@@ -40,8 +53,15 @@ class Soak:
             self.rescope(name)
         self.agent = self.start()
 
+    def close(self):
+        self.end_hardships()
+        self.disk.close()
+
+    def launch(self):
+        return self.node.start_agent(*self.api.agent_flags, "--backend", self.backend)
+
     def start(self):
-        return start_ready(self.node, *self.api.agent_flags, "--backend", self.backend)
+        return ready(self.launch())
 
     def move_pods(self, name):
         self.endpoints[name] = [
@@ -70,6 +90,8 @@ class Soak:
         self.api.delete(*passing)
 
     def kill(self, _):
+        if self.cut and "full disk" in self.hardships:
+            return  # It may have no cache yet, and then rightly waits for the cloud.
         self.agent.kill()
         self.backend = self.chance.choice(["nftables", "nftables", "iptables"])
         self.agent = self.start()
@@ -78,6 +100,45 @@ class Soak:
         if not self.cut:
             old, self.agent = self.agent, self.start()
             assert old.stop() == 0
+
+    def starved_upgrade(self, _):
+        if not self.cut:
+            old, self.agent = self.agent, self.launch()
+            with starved(self.agent, self.chance.choice([0.05, 0.25]) if SECONDS > 60 else 0.25):
+                ready(self.agent)
+            assert old.stop() == 0
+
+    def hang_in_an_upgrade(self, _):
+        """Either agent hangs while the other runs and the cluster changes."""
+        if not self.cut:
+            old, self.agent = self.agent, self.launch()
+            hung = self.chance.choice([old, self.agent])
+            if hung is self.agent:
+                ready(self.agent)
+            with frozen(hung):
+                self.churn(self.chance.uniform(0, min(8, SECONDS / 8)), [])
+            ready(self.agent)
+            assert old.stop() == 0
+
+    def toggle_loss(self, _):
+        self.toggle("loss", lambda: lossy(self.mate, 20))
+
+    def toggle_slow_link(self, _):
+        self.toggle("slow link", lambda: SlowUplink(self.shop, kbit=512, delay=0.2, loss=0.01))
+
+    def toggle_full_disk(self, _):
+        self.toggle("full disk", lambda: filled(self.disk))
+
+    def toggle(self, name, hardship):
+        if name in self.hardships:
+            self.hardships.pop(name).close()
+        else:
+            self.hardships[name] = ExitStack()
+            self.hardships[name].enter_context(hardship())
+
+    def end_hardships(self):
+        while self.hardships:
+            self.hardships.popitem()[1].close()
 
     def flush(self, _):
         self.node.nft("flush ruleset")
@@ -95,6 +156,7 @@ class Soak:
             self.done[step.__name__] += 1
 
     def converges(self):
+        self.end_hardships()
         if self.cut:
             self.toggle_uplink(None)
         for name, address in SERVICES.items():
@@ -112,11 +174,27 @@ class Soak:
         return int(Path(f"/proc/{self.agent.pid}/status").read_text().partition("VmRSS:")[2].split()[0])
 
 
+def ready(agent):
+    wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent to be ready", 120)
+    assert agent.running, agent.output()
+    return agent
+
+
+@contextmanager
+def filled(disk):
+    disk.fill()
+    try:
+        yield
+    finally:
+        disk.make_room()
+
+
 def test_soak(lab, api):
     print(f"\nseed {SEED}, {SECONDS:g} s")
     soak = Soak(lab, api)
     client, names = soak.client, list(SERVICES)
     with (
+        closing(soak),
         Flow(client, SERVICES["svc1"], 80, "udp") as fixed_port,
         Steady(
             lambda: ask(client, SERVICES[random.choice(names)], 80, timeout=0.05).server,
@@ -124,9 +202,11 @@ def test_soak(lab, api):
             lambda: lookup(client, f"{random.choice(names)}-peers", timeout=0.05),
         ) as traffic,
     ):
-        faults = [soak.kill, soak.upgrade, soak.flush, soak.toggle_uplink]
+        faults = [soak.toggle_loss, soak.toggle_slow_link, soak.toggle_full_disk, soak.kill, soak.upgrade]
+        faults += [soak.starved_upgrade, soak.hang_in_an_upgrade, soak.flush, soak.toggle_uplink]
         for fault in faults:  # However short the run, it has each of them.
             fault(None)
+            soak.done[fault.__name__] += 1
         rounds = max(1, round(SECONDS / 40))
         for _ in range(rounds):
             soak.churn(SECONDS / 2 / rounds, faults)
@@ -135,10 +215,12 @@ def test_soak(lab, api):
         # One process from here on, so that its memory can be compared.
         soak.churn(SECONDS / 8, [soak.flush])
         soak.converges()
-        warm = soak.memory_kib()
-        soak.churn(SECONDS * 3 / 8, [soak.flush])
-        soak.converges()
-        grown = soak.memory_kib() - warm
+        memory = [soak.memory_kib()]
+        for _ in range(3):
+            soak.churn(SECONDS / 8, [soak.flush])
+            soak.converges()
+            memory.append(soak.memory_kib())
+        grown = [after - before for before, after in pairwise(memory)]
 
     print(
         f"{dict(soak.done)}; {sum(each.total() for each in traffic.outcomes)} probes; memory grew {grown} KiB"
@@ -147,4 +229,5 @@ def test_soak(lab, api):
     assert [pod.server.seen.total() for pod in far] == [0, 0], "a packet left its scope"
     assert not any(pod.ip4 in answer.split() for pod in far for answer in traffic.outcomes[2])
     assert any(name.startswith("mate") for name in traffic.outcomes[0])
-    assert grown < ALLOWED_GROWTH_KIB
+    assert not any("Node mate: it does not" in agent.output() for agent in soak.node.processes)
+    assert median(grown) < ALLOWED_GROWTH_KIB
