@@ -14,6 +14,7 @@ from perf import (
     faults,
     hub,
     input_limits,
+    kernel_dns,
     large,
     members,
     queries,
@@ -33,6 +34,7 @@ PARTS = (
     "nftables",
     "iptables",
     "dns",
+    "kernel",
     "uplink",
     "idle",
     "relist",
@@ -71,6 +73,7 @@ def measure(results, quick, parts):
             "nftables": _nftables,
             "iptables": lambda bench: services.start_and_change(bench, "iptables"),
             "dns": queries.rates_and_latency,
+            "kernel": kernel_dns.measure,
             "uplink": uplink.measure,
         },
         sizes.large: {

@@ -10,6 +10,7 @@ from statistics import median
 from string import Template
 from typing import NamedTuple
 
+from perf import kernel_dns
 from perf import large as large_services
 from perf.bench import OURS, PEER
 from perf.thin_links import LINKS
@@ -314,6 +315,7 @@ def _versions():
 def write(samples, quick, folder):
     size, tables = sizes(quick), {}
     for name, fill in (
+        ("kernel", lambda table, _: kernel_dns.rows(table)),
         ("dns", _dns),
         ("rules", _rules),
         ("packets", _packets),
