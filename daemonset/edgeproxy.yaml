@@ -104,6 +104,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: EDGEPROXY_MEMORY_LIMIT
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
           securityContext:
             runAsUser: 0
             privileged: false

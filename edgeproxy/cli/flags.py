@@ -72,6 +72,13 @@ source = together(
         type=click.Path(exists=True, path_type=Path),
     ),
     flag("--platform", "Whose API the source is.", **_choice("auto", "kubernetes", "kubeedge", "openyurt")),
+    flag(
+        "--memory-limit",
+        "The memory that the agent may use. Above 256, it accepts more cluster state in proportion.",
+        type=click.IntRange(min=0),
+        default=SourceConfig().memory_limit,
+        metavar="MIB",
+    ),
 )
 
 scope = together(

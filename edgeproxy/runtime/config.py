@@ -23,6 +23,7 @@ class SourceConfig(Struct, frozen=True):
     manifests: Path | None = None
     service_account: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # A pod's own files.
     platform: str = "auto"  # auto, kubernetes, kubeedge or openyurt: whose quirks the API source has.
+    memory_limit: int = 256  # MiB, as in the chart.
 
 
 class DnsConfig(Struct, frozen=True):

@@ -43,7 +43,8 @@ class ApiSource:
         self.ca_file = self._access.ca_file
         self.platform = config.platform
         status = SyncStatus(context, freshness, self.description)
-        self._link = Link(Client(self._access, timings), status, History(), Budget(), timings)
+        budget = Budget(context.config.source.memory_limit)
+        self._link = Link(Client(self._access, timings), status, History(), budget, timings)
 
     async def run(self) -> None:
         try:

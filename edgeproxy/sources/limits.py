@@ -5,6 +5,7 @@ import msgspec
 from edgeproxy.cluster.records import Node, Record
 
 MIB = 1 << 20
+CHART_MIB = 256
 
 # All objects together, as `memory_for` estimates them. That is 50,000 Services of two endpoints each, or
 # 10,000 Services and 250,000 endpoints.
@@ -32,6 +33,11 @@ CNI_RESULT_BYTES = 1 * MIB
 CNI_RESULT_FILES = 10_000
 
 _BYTES_PER_FIELD, _BYTES_PER_LABEL = 40, 100  # Fitted to the agent's measured memory.
+
+
+def scaled(size: int, memory_limit: int) -> int:
+    """STATE_BYTES and MANIFEST_STATE_BYTES grow with a `--memory-limit`, in MiB, above the chart's."""
+    return size // MIB * max(memory_limit, CHART_MIB) // CHART_MIB * MIB
 
 
 def size_text(size: int) -> str:

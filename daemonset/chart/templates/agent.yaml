@@ -40,6 +40,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: EDGEPROXY_MEMORY_LIMIT
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
           {{- $capabilities := list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW" }}
           {{- with .Values.dns }}
           {{- if and .enabled (ne (include "edgeproxy.dnsKernel" .) "off") (not .conntrack) (not .logQueries) }}

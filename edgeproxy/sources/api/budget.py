@@ -1,4 +1,4 @@
-"""Keeps all that one source holds within limits.STATE_BYTES. No I/O."""
+"""Keeps all that one source holds within its limit. No I/O."""
 
 from edgeproxy.cluster.records import Record
 from edgeproxy.sources import limits
@@ -7,8 +7,8 @@ from edgeproxy.sources.decode import Item
 
 
 class Budget:
-    def __init__(self) -> None:
-        self.used = 0
+    def __init__(self, memory_limit: int = limits.CHART_MIB) -> None:
+        self.used, self.most = 0, limits.scaled(limits.STATE_BYTES, memory_limit)
 
 
 class Share:
@@ -36,8 +36,8 @@ class Share:
 
     def _set(self, held: int, listed: int) -> None:
         growth = max(held, listed) - max(self._held, self._listed)
-        if growth > 0 and self._budget.used + growth > limits.STATE_BYTES:
-            most = limits.size_text(limits.STATE_BYTES)
+        if growth > 0 and self._budget.used + growth > self._budget.most:
+            most = f"{limits.size_text(self._budget.most)}; raise --memory-limit"
             raise TooLargeError(f"the cluster's Services, endpoints and Nodes would take more than {most}")
         self._budget.used += growth
         self._held, self._listed = held, listed

@@ -57,8 +57,8 @@ def _reraise(error: OSError) -> None:
 
 
 class Folder:
-    def __init__(self, node_name: str) -> None:
-        self._node_name = node_name
+    def __init__(self, node_name: str, memory_limit: int) -> None:
+        self._node_name, self._most = node_name, limits.scaled(limits.MANIFEST_STATE_BYTES, memory_limit)
         self._files: dict[Path, _File] = {}
         self._opened = False
 
@@ -66,12 +66,12 @@ class Folder:
         """`before` is what is in force now: at first, what the cache held."""
         self._files = {path: self._files.get(path) or _File(entries=self._unread()) for path in listing.files}
         self._opened = True
-        free = limits.MANIFEST_STATE_BYTES - sum(file.memory for file in self._files.values())
+        free = self._most - sum(file.memory for file in self._files.values())
         # Files that lacked room come last, as the others may have made some.
         for path, file in sorted(self._files.items(), key=lambda each: each[1].lacked > 0):
             stamp, room = listing.files[path], free + file.memory
             if stamp is None or stamp != file.stamp or 0 < file.lacked <= room:
-                _reread(path, stamp, file, room)
+                _reread(path, stamp, file, room, self._most)
                 free = room - file.memory
         content = Content([], {})
         tables: Tables = {kind: {} for kind in KINDS}
@@ -119,8 +119,8 @@ class Folder:
         return unusable
 
 
-def _reread(path: Path, stamp: Stamp | None, file: _File, room: int) -> None:
-    """`room` is the memory that the file's objects may take."""
+def _reread(path: Path, stamp: Stamp | None, file: _File, room: int, most: int) -> None:
+    """`room` is the memory that the file's objects may take, of the `most` for all files."""
     file.stamp, file.fault, file.lacked = stamp, "", 0
     earlier = {(each.resource, each.item.key): each.item.records for each in file.entries or ()}
     entries, memory = [], 0
@@ -136,8 +136,8 @@ def _reread(path: Path, stamp: Stamp | None, file: _File, room: int) -> None:
             for entry in read_entries(opened, only_json=path.suffix.lower() == ".json"):
                 entries.append(_or_earlier(entry, earlier.get((entry.resource, entry.item.key))))
                 if (memory := memory + entries[-1].item.memory) > room:
-                    file.lacked, most = memory, limits.size_text(limits.MANIFEST_STATE_BYTES)
-                    raise ManifestError(f"with it, the manifests' objects would take more than {most}")
+                    file.lacked, limit = memory, f"{limits.size_text(most)}; raise --memory-limit"
+                    raise ManifestError(f"with it, the manifests' objects would take more than {limit}")
     except (OSError, ManifestError) as error:
         file.fault = getattr(error, "strerror", None) or str(error)
         return

@@ -22,7 +22,7 @@ class ManifestSource:
         self.description = f"manifests in {root}"
         self._store, self._problems = context.store, context.problems
         self._freshness, self._root, self._poll_seconds = freshness, root, poll_seconds
-        self._folder = Folder(context.config.node_name)
+        self._folder = Folder(context.config.node_name, context.config.source.memory_limit)
         self._listing: Listing | None = None
         self._faults: dict[tuple[str, str], str] = {}
 

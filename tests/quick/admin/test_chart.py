@@ -118,6 +118,7 @@ def test_each_value_reaches_its_flag():
         "token_file",
         "ca_file",
         "state_dir",
+        "memory_limit",  # It comes from the pod's own limit, in a variable.
         "cni_results",
         "sysctl_dir",
         "no_dns",

@@ -11,13 +11,14 @@ import yaml
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Service, ServicePort, SlicePort
 from edgeproxy.lab import objects
 from edgeproxy.sources import limits
-from edgeproxy.sources.api.budget import Share
-from edgeproxy.sources.api.errors import BadReplyError
+from edgeproxy.sources.api.budget import Budget, Share
+from edgeproxy.sources.api.errors import BadReplyError, TooLargeError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
 from edgeproxy.sources.api.protobuf import FrameSplitter
 from edgeproxy.sources.decode import SLICES
 from edgeproxy.sources.manifests.documents import read_entries
 from edgeproxy.sources.manifests.errors import ManifestError
+from edgeproxy.sources.manifests.folder import Folder
 from tests.quick.sources.simulation import Server, reflecting
 from tests.quick.sources.test_manifests import Site
 
@@ -68,6 +69,18 @@ def test_a_file_for_which_there_is_no_room_waits_until_another_makes_some(tmp_pa
     assert {name[0] for name in site.cluster_ips()} == {"b"}
     assert not site.save("b.json")
     assert {name[0] for name in site.cluster_ips()} == {"a"}
+
+    site.folder = Folder("here", memory_limit=512)
+    assert not site.save("b.json", *services("b"))
+    assert {name[0] for name in site.cluster_ips()} == {"a", "b"}
+
+
+@pytest.mark.parametrize(("memory_limit", "mib"), [(0, 168), (128, 168), (256, 168), (1024, 672)])
+def test_a_larger_memory_limit_admits_a_larger_cluster(memory_limit, mib):
+    share = Share(Budget(memory_limit))
+    share.listing(mib * limits.MIB)
+    with pytest.raises(TooLargeError, match=f"more than {mib} MiB; raise --memory-limit"):
+        share.listing(mib * limits.MIB + 1)
 
 
 def test_an_object_of_too_many_values_is_refused_in_a_list_and_in_either_kind_of_watch():

@@ -107,7 +107,7 @@ def test_broken_json_gets_its_line(text):
 
 class Site:
     def __init__(self, root):
-        self.root, self.folder, self.tables = root, Folder("here"), {kind: {} for kind in KINDS}
+        self.root, self.folder, self.tables = root, Folder("here", 256), {kind: {} for kind in KINDS}
 
     def save(self, name, *manifests):
         (self.root / "draft").write_text(json.dumps(manifests))
