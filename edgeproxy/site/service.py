@@ -114,7 +114,8 @@ class Site:
         """Go on from an earlier agent's verdicts, so that a restart brings back nothing that is dead."""
         if not self._context.view.complete:
             await self._until_view_settled()
-        known = memory.load(self._context.config.state_dir, self._context.config.node_name)
+        config = self._context.config
+        known = await asyncio.to_thread(memory.load, config.state_dir, config.node_name)
         self._paths.adopt(known.hops)
         self._follow_nodes(known)
         self._prober.endpoints.presume_dead(known.dead_ports)
