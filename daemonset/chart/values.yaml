@@ -30,6 +30,11 @@ proxy:
   gatewayLink: "" # The link for gateway addresses, where the subnet does not settle it.
   localhostNodePorts: false # Also serve NodePorts on 127.0.0.1, as for a registry that the runtime pulls from.
 
+# Services between sites and the cloud, encrypted and across NAT, as docs/wireguard.md shows.
+wireguard:
+  mode: "off" # off, between-groups or all
+  rendezvous: [] # Nodes that all can reach, and where, as in  [cloud=192.0.2.1:4795]
+
 dns:
   enabled: true
   clusterDomain: cluster.local

@@ -11,7 +11,16 @@ from msgspec import Struct
 
 from edgeproxy.cli import values
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.runtime.config import MARK_MASK, STATE_DIR, Config, DnsConfig, ProxyConfig, SourceConfig
+from edgeproxy.runtime.config import (
+    MARK_MASK,
+    MAX_RENDEZVOUS,
+    STATE_DIR,
+    Config,
+    DnsConfig,
+    ProxyConfig,
+    SourceConfig,
+    WireGuardConfig,
+)
 from edgeproxy.scope.policy import Policy
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -133,6 +142,20 @@ proxy = together(
     flag("--localhost-node-ports", "Also serve NodePorts on 127.0.0.1, to this node only.", is_flag=True),
 )
 
+wireguard = together(
+    flag(
+        "--wireguard",
+        "Which flows to other nodes are encrypted, and so cross NAT.",
+        **_choice("off", "between-groups", "all"),
+    ),
+    flag(
+        "--rendezvous",
+        "A node that all can reach, and where: that port, on UDP and TCP. Repeatable.",
+        type=values.RENDEZVOUS,
+        multiple=True,
+    ),
+)
+
 dns = together(
     flag("--no-dns", "Answer no DNS: program Services only.", is_flag=True),
     flag(
@@ -176,6 +199,7 @@ agent = together(
     source,
     scope,
     proxy,
+    wireguard,
     dns,
     flag(
         "--cni-results",
@@ -234,4 +258,23 @@ def to_config(given: Mapping[str, Any]) -> Config:
             enabled=not given.get("no_proxy"),
             gateway_cidrs=sum(given.get("gateway_cidr", ()), ()),
         ),
+        wireguard=_wireguard(given),
     )
+
+
+def _wireguard(given: Mapping[str, Any]) -> WireGuardConfig:
+    config = WireGuardConfig(given.get("wireguard") or "off", tuple(sorted(set(given.get("rendezvous", ())))))
+    nodes = [each.node for each in config.rendezvous]
+    if nodes and not config.enabled:
+        raise click.UsageError("--rendezvous needs --wireguard between-groups or --wireguard all")
+    if config.enabled and not nodes:
+        raise click.UsageError("--wireguard needs --rendezvous NODE=HOST:PORT, a node that all can reach")
+    if config.enabled and given.get("no_proxy"):
+        raise click.UsageError("--wireguard carries Services' traffic, so it cannot go with --no-proxy")
+    if repeated := next((node for node in nodes if nodes.count(node) > 1), None):
+        raise click.UsageError(f"--rendezvous gives {repeated} two addresses; give one, or a host name")
+    if len({(each.host, each.port) for each in config.rendezvous}) < len(nodes):
+        raise click.UsageError("--rendezvous gives two nodes the same host and port")
+    if len(nodes) > MAX_RENDEZVOUS:
+        raise click.UsageError(f"give --rendezvous at most {MAX_RENDEZVOUS} times")
+    return config

@@ -11,6 +11,7 @@ HostPort: TypeAlias = tuple[str, int]  # An IP address in canonical form, and a 
 
 STATE_DIR = Path("/var/lib/edgeproxy")
 MARK_MASK = 0x5FFF
+MAX_RENDEZVOUS = 4
 
 
 class SourceConfig(Struct, frozen=True):
@@ -54,6 +55,23 @@ class ProxyConfig(Struct, frozen=True):
     mark_mask: int = MARK_MASK
 
 
+class Rendezvous(Struct, frozen=True, order=True):
+    """A node that all the others can reach, and where."""
+
+    node: str
+    host: str  # An IP address in canonical form, or a host name in lower case.
+    port: int  # On UDP and on TCP.
+
+
+class WireGuardConfig(Struct, frozen=True):
+    mode: str = "off"  # Or "between-groups" or "all".
+    rendezvous: tuple[Rendezvous, ...] = ()  # Sorted by node, so that all nodes number them alike.
+
+    @property
+    def enabled(self) -> bool:
+        return self.mode != "off"
+
+
 class Config(Struct, frozen=True):
     node_name: str
     state_dir: Path = STATE_DIR
@@ -61,6 +79,7 @@ class Config(Struct, frozen=True):
     source: SourceConfig = SourceConfig()
     dns: DnsConfig = DnsConfig()
     proxy: ProxyConfig = ProxyConfig()
+    wireguard: WireGuardConfig = WireGuardConfig()
     cni_results: Path = Path("/var/lib/cni/results")
     health_address: HostPort = ("0.0.0.0", 10256)
     metrics_address: HostPort = ("127.0.0.1", 10249)

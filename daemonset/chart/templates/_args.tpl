@@ -34,6 +34,14 @@
 {{- if .localhostNodePorts }}{{ $args = append $args "--localhost-node-ports" }}{{ end }}
 {{- end }}
 
+{{- with include "edgeproxy.wireguard" $ }}
+{{- if not (and $.Values.wireguard.rendezvous $.Values.proxy.enabled) }}
+{{- fail "wireguard.mode needs proxy.enabled, and a node that all can reach, as in --set 'wireguard.rendezvous={cloud=192.0.2.1:4795}'" }}
+{{- end }}
+{{- $args = append $args (print "--wireguard=" .) }}
+{{- range $.Values.wireguard.rendezvous }}{{ $args = append $args (print "--rendezvous=" .) }}{{ end }}
+{{- end }}
+
 {{- with .dns }}
 {{- if not .enabled }}{{ $args = append $args "--no-dns" }}{{ end }}
 {{- $args = append $args (print "--cluster-domain=" .clusterDomain) }}
@@ -66,6 +74,11 @@
 {{- $args = append $args (print "--log-level=" .logs.level) }}
 {{- toYaml (concat $args .extraArgs) }}
 {{- end }}
+{{- end }}
+
+{{- /* The mode, or nothing if it is off. YAML reads a bare off as a boolean. */}}
+{{- define "edgeproxy.wireguard" -}}
+{{- with (.Values.wireguard | default dict).mode }}{{ if ne . "off" }}{{ . }}{{ end }}{{ end }}
 {{- end }}
 
 {{- /* Of the values under `dns`. YAML reads a bare on or off as a boolean. */}}

@@ -122,9 +122,20 @@ def test_each_value_reaches_its_flag():
         "cni_results",
         "sysctl_dir",
         "no_dns",
+        "wireguard",  # It cannot go with --no-proxy, so it has a test of its own.
+        "rendezvous",
     }
     assert flags["stub_domain"] == (("corp", (("192.0.2.54", 53), ("192.0.2.55", 5353))),)
     assert flags_of(render(API, "dns.enabled=false"))["no_dns"]
+
+
+def test_wireguard_and_its_rendezvous_reach_their_flags_only_when_it_is_on():
+    places = "wireguard.rendezvous={b=[2001:db8::1]:443,a=vpn.example:4795}"
+    flags = flags_of(render(API, "wireguard.mode=all", places))
+    assert flags["wireguard"] == "all"
+    assert [each.host for each in flags["rendezvous"]] == ["2001:db8::1", "vpn.example"]
+    for off in ("wireguard.mode=false", "wireguard.mode=off"):
+        assert render(API, places, off) == render(API) == render(API, "wireguard=null")
 
 
 def test_the_sites_names_reach_the_files_that_the_agent_is_told_to_read():
