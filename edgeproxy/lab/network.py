@@ -5,6 +5,7 @@
                                     └─ outsiders from .200
 
 Everything is dual stack. Whatever the router has no route for vanishes there.
+`nat.py` adds sites that have a router of their own.
 """
 
 import itertools
@@ -103,11 +104,11 @@ class Node(Host):
         self.pods: list[Pod] = []
         self.state_dir = lab.folder / f"{name}-state"
         self._pod_numbers = itertools.count(2)
-        super().__init__(lab, name, lab.router, site.bridge, site.prefixes, 10 + number)
+        super().__init__(lab, name, site.router, site.bridge, site.prefixes, site.next_node_number())
         lab.nodes.append(self)
         self._boot()
         if routed:
-            for other in (lab.router, *self._lan_peers()):
+            for other in (site.router, *self._lan_peers()):
                 other.ip(*self._routes_to_pods())
 
     def _lan_peers(self) -> list["Node"]:
@@ -140,7 +141,7 @@ class Node(Host):
         self._create()
         self._plug_in()
         self._boot()
-        for other in (self.lab.router, *self._lan_peers()):
+        for other in (self.site.router, *self._lan_peers()):
             other.ip(f"neigh flush to {self.ip4}", f"neigh flush to {self.ip6}")
 
     def start_agent(
@@ -160,31 +161,39 @@ class Node(Host):
 
 
 class Site:
-    def __init__(self, lab: "Lab", name: str) -> None:
+    def __init__(
+        self, lab: "Lab", name: str, prefixes: tuple[str, str] | None = None, router: Netns | None = None
+    ) -> None:
         self.lab, self.name = lab, name
-        number = len(lab.sites) + 1
-        self.bridge = f"lan{number}"
-        self.prefixes = (f"192.168.{number}.", f"fd00:{number}::")
+        self.router = router or lab.router  # It has the LAN's switch too.
+        lab.sites.append(self)
+        self.number = len(lab.sites)
+        self.bridge = f"lan{self.number}"
+        self.prefixes = prefixes or (f"192.168.{self.number}.", f"fd00:{self.number}::")
         self._outsider_numbers = itertools.count(200)
-        lab.router.ip(*_bridge(self.bridge, self.prefixes))
+        self.router.ip(*_bridge(self.bridge, self.prefixes))
+
+    def next_node_number(self) -> int:
+        """The last part of the next node's addresses."""
+        return 11 + len(self.lab.nodes)
 
     def node(self, name: str, routed: bool = True) -> Node:
         return Node(self, name, routed)
 
     def outsider(self, name: str) -> Host:
         """A machine on the LAN that is no part of the cluster."""
-        return Host(self.lab, name, self.lab.router, self.bridge, self.prefixes, next(self._outsider_numbers))
+        return Host(self.lab, name, self.router, self.bridge, self.prefixes, next(self._outsider_numbers))
 
     def cut_uplink(self) -> None:
         """Silently drop everything between this LAN and the rest."""
-        self.lab.router.nft(
+        self.router.nft(
             f"table inet cut-{self.bridge} {{ chain forward {{ type filter hook forward priority 0;"
             f" iifname {self.bridge} oifname != {self.bridge} drop;"
             f" oifname {self.bridge} iifname != {self.bridge} drop; }}; }}"
         )
 
     def restore_uplink(self) -> None:
-        self.lab.router.nft(f"delete table inet cut-{self.bridge}")
+        self.router.nft(f"delete table inet cut-{self.bridge}")
 
 
 class Lab:
@@ -195,12 +204,9 @@ class Lab:
         self.servers = Servers()
         self.sites: list[Site] = []
         self.nodes: list[Node] = []
-        self.router = Netns("router", self.folder)
-        self.cloud = cloud or Netns("cloud", self.folder)
+        self.router = new_router("router", self.folder)
+        self.cloud = cloud or Netns("lab-cloud", self.folder)  # A node may be named "cloud".
         self.namespaces = [self.router] if cloud else [self.router, self.cloud]
-        self.router.sysctl(_FORWARDING)
-        with suppress(FileNotFoundError):  # Its bridges are plain switches, which filter nothing.
-            self.router.sysctl({f"net.bridge.bridge-nf-call-{name}": 0 for name in ("iptables", "ip6tables")})
         self.router.ip(
             f"link add cloud up type veth peer name eth0 netns {self.cloud.id}",
             "address add 172.30.0.1/24 dev cloud",
@@ -212,8 +218,7 @@ class Lab:
         )
 
     def site(self, name: str) -> Site:
-        self.sites.append(Site(self, name))
-        return self.sites[-1]
+        return Site(self, name)
 
     def close(self) -> None:
         self.servers.close()
@@ -227,6 +232,14 @@ class Lab:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def new_router(name: str, folder: Path) -> Netns:
+    router = Netns(name, folder)
+    router.sysctl(_FORWARDING)
+    with suppress(FileNotFoundError):  # Its bridges are plain switches, which filter nothing.
+        router.sysctl({f"net.bridge.bridge-nf-call-{tool}": 0 for tool in ("iptables", "ip6tables")})
+    return router
 
 
 def _bridge(name: str, prefixes: tuple[str, str]) -> list[str]:

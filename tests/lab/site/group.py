@@ -27,6 +27,23 @@ _CONFINED = """
 _service_numbers = itertools.count(1)
 
 
+def start_confined(node, backend, *flags, env=None):
+    return node.start(
+        "agent",
+        *("unshare", "--mount", "sh", "-ec", _CONFINED, node.state_dir, "edgeproxy", "run"),
+        *("--node-name", node.name, "--state-dir", node.state_dir, "--backend", backend),
+        *("--resolv-conf", node.lab.folder / "resolv.conf", "--cni-results", node.lab.folder / "cni"),
+        *flags,
+        env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock"), **(env or {})},
+    )
+
+
+def wait_until_ready(*agents):
+    for agent in agents:
+        wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent to be ready", 60)  # noqa: B023
+        assert agent.running, agent.output()
+
+
 class Group:
     def __init__(self, lab, name, nodes, *flags, source=None, site=None, routed=True):
         self.lab, self.name, self.flags = lab, name, flags
@@ -40,18 +57,8 @@ class Group:
     def start(self, *nodes, env=None):
         for node in nodes or self.nodes:
             backend = BACKENDS[self.nodes.index(node) % len(BACKENDS)]
-            self.agents[node] = node.start(
-                "agent",
-                *("unshare", "--mount", "sh", "-ec", _CONFINED, node.state_dir, "edgeproxy", "run"),
-                *("--node-name", node.name, "--state-dir", node.state_dir, "--backend", backend),
-                *("--resolv-conf", self.lab.folder / "resolv.conf", "--cni-results", self.lab.folder / "cni"),
-                *self.source.agent_flags,
-                *self.flags,
-                env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock"), **(env or {})},
-            )
-        for agent in (self.agents[node] for node in nodes or self.nodes):
-            wait_for(lambda: "ready:" in agent.output() or not agent.running, "the agent to be ready", 60)  # noqa: B023
-            assert agent.running, agent.output()
+            self.agents[node] = start_confined(node, backend, *self.source.agent_flags, *self.flags, env=env)
+        wait_until_ready(*(self.agents[node] for node in nodes or self.nodes))
 
     def label(self, node, **labels):
         self.source.apply(objects.node(node, self.name, {f"edgeproxy.io/{k}": v for k, v in labels.items()}))
