@@ -7,6 +7,9 @@ RELAY = "edgeproxy.io/relay"
 GATEWAY = "edgeproxy.io/gateway"  # Both the node label and the loadBalancerClass.
 GATEWAY_ADDRESSES = "edgeproxy.io/gateway-addresses"
 GATEWAY_POOL = "edgeproxy.io/gateway-pool"
+WIREGUARD = "edgeproxy.io/wireguard"
+WIREGUARD_NUMBER = "edgeproxy.io/wireguard-number"
+WIREGUARD_ACCEPTED = "edgeproxy.io/wireguard-accepted-key"
 
 KUBEEDGE_GROUP = "apps.kubeedge.io/belonging-to"
 KUBEEDGE_TOPOLOGY = "apps.kubeedge.io/service-topology"

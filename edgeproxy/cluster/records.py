@@ -112,6 +112,8 @@ class Node(Struct, frozen=True, gc=False):
     addresses: tuple[str, ...] = ()  # InternalIPs first, then ExternalIPs.
     pod_cidrs: tuple[str, ...] = ()
     draining: bool = False  # Being deleted, or tainted for removal by the autoscaler.
+    wireguard: str = ""  # The annotations names.WIREGUARD and names.WIREGUARD_ACCEPTED.
+    wireguard_accepted: str = ""
 
     @property
     def key(self) -> Key:

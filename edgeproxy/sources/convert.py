@@ -144,6 +144,8 @@ def node(source: wire.Node, skipped: list[str]) -> tuple[Node]:
         addresses=_valid(addresses, canonical_address, "address", skipped),
         pod_cidrs=_valid(spec.pod_cidrs or (spec.pod_cidr,), canonical_cidr, "pod CIDR", skipped),
         draining=bool(meta.deletion_timestamp) or any(t.key == _AUTOSCALER_TAINT for t in spec.taints or ()),
+        wireguard=(meta.annotations or NOTHING).get(names.WIREGUARD) or "",
+        wireguard_accepted=(meta.annotations or NOTHING).get(names.WIREGUARD_ACCEPTED) or "",
     )
     return (record,)
 

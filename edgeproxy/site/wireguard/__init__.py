@@ -1,0 +1,1 @@
+"""Encrypted paths between sites. Imported only with --wireguard."""
