@@ -52,6 +52,10 @@ class Survey:
             self._look_now()
             self._listen_now()
         if (self._silent, self._held) != (silent, held):
+            # The other holder can only now see this one, and both must count their looks from the same time.
+            for address in held.keys() - self._held.keys():
+                if address in self.unheard:
+                    self.unheard[address] = 0
             self._silent, self._held = silent, dict(held)
             self._look_now()
         indexes = {address: link.index for address, link in plan.links.items()}
@@ -88,8 +92,10 @@ class Survey:
             self._problems.set("GatewayFailed", "gateway addresses", failure)
             # Two groups that were given one address may both give it up. The jitter lets one retake it first.
             pause = max(timings.look, len(plan.roster.peers) / 4) * random.uniform(1, 2)
-            if plan.cut_off or self.unheard:
+            if plan.cut_off:
                 pause = timings.urgent_look * random.uniform(0.5, 1.5)
+            elif self.unheard:  # No jitter: the count of looks decides which of two holders gives way.
+                pause = timings.urgent_look
             elif news:
                 pause = timings.election
             news = await self._look_now.wait(pause if plan.placements else None)
