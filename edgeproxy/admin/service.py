@@ -103,7 +103,8 @@ class Admin:
         done = {
             "cluster state": self._context.view.complete,
             "rules": self._dataplane.programmed,
-            "DNS": self._dns is None or (self._dns.listening and self._dataplane.dns.settled),
+            "DNS": self._dns is None
+            or (self._dns.listening and self._dataplane.dns.settled and self._kernel_dns.settled),
         }
         return tuple(name for name, is_done in done.items() if not is_done)
 

@@ -70,6 +70,7 @@ class KernelDns:
     ) -> None:
         self.why_off = _ruled_out(context.config.dns)
         self.links: set[int] = set()  # Those that run our program.
+        self._placed = False
         self._context, self._host, self._path, self._progress = context, host, path, progress
         self._server, self._timings = server, timings
         self._required = context.config.dns.kernel == "on"
@@ -90,6 +91,11 @@ class KernelDns:
     def answered(self) -> int:
         count = self._program.map("scratch").sum_over_cpus(layout.FIRST) if self._program else 0
         return self._answered_before + count
+
+    @property
+    def settled(self) -> bool:
+        """Whether the first filters are in place. A link drops packets while it gets its qdisc."""
+        return self._placed or bool(self.why_off)
 
     def answers_for(self, service: Key) -> bool:
         return bool(self._mirror and self.links and self._mirror.holds(service))
@@ -158,6 +164,7 @@ class KernelDns:
         loop, due, written = asyncio.get_running_loop(), 0.0, set[Client]()
         name, tidied = f"{filters.NAME}-{os.urandom(4).hex()}", False
         while True:
+            checked = self._path.settled
             written = self._write_clients(program, written)
             now, veths = loop.time(), self._veths()
             known = dict.fromkeys(veths, -math.inf) if self._ready_at is None else self._ready_at
@@ -170,11 +177,12 @@ class KernelDns:
             await self._attach(ready if is_due else ready - self.links, program, name)
             unwanted = self.links - wanted
             # Once it is known which links this agent serves, the last agent's filters go from the others.
-            if self._path.settled and not tidied:
+            if checked and not tidied:
                 unwanted, tidied = set(veths) - wanted, True
             if unwanted:
                 await in_thread(filters.detach, unwanted)
                 self.links -= unwanted
+            self._placed |= checked
             await self._clients_changed.wait(min([due, *(ready_at[each] for each in wanted - ready)]) - now)
 
     def _write_clients(self, program: Program, written: set[Client]) -> set[Client]:

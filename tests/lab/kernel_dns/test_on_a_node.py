@@ -192,10 +192,9 @@ def test_after_a_rollback_the_answers_are_the_released_agents(shop, backend, cra
 
 
 @needs_root
-def test_the_released_cleanup_silences_it(shop):
-    agent = shop.start()
-    wait_for_filter(shop.node, shop.pod.port)
-    agent.kill()
+def test_it_is_in_place_once_the_agent_is_ready_and_the_released_cleanup_silences_it(shop):
+    shop.start().kill()
+    assert "edgeproxy-dns" in tc_of(shop.node, shop.pod.port)[1]
     settings = (f"{name}={value}" for name, value in release.environment(shop.lab).items())
     shop.node.run("env", *settings, "edgeproxy", "cleanup", "--state-dir", shop.node.state_dir)
     assert ask(shop.pod, KUBE_DNS, WEB, timeout=0.2) == "silence"
