@@ -17,9 +17,11 @@ from edgeproxy.lab.waiting import wait_equal, wait_for
 
 BACKENDS = ("nftables", "iptables", "iptables-legacy")
 
-# As in the pod: three capabilities, and nothing to write to in /proc/sys or /run but the state folder.
+# As in the pod: three capabilities, and nothing to write to in /proc/sys or /run but the state folder, and
+# the folder that wireguard-go needs.
 _CONFINED = """
-    mkdir -p "$0"; mount --bind "$0" "$0"; mount -o remount,bind,ro /run
+    mkdir -p "$0"; mount --bind "$0" "$0"
+    mkdir -p /run/wireguard; mount -t tmpfs wireguard /run/wireguard; mount -o remount,bind,ro /run
     mount -o bind,ro /proc/sys /proc/sys; mount -t tmpfs shm /dev/shm
     exec setpriv --bounding-set=-all,+net_admin,+net_raw,+net_bind_service "$@"
 """
