@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+Values = Mapping[tuple[str, ...], float]  # By the values of the labels.
+
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
 
@@ -16,6 +18,16 @@ class Metric(NamedTuple):
     kind: str
     description: str
     samples: Iterable[tuple[str, Mapping[str, str], float]]  # Each is a suffix, labels, and a value.
+
+
+def gauge(name: str, description: str, values: float | Values, *labels: str) -> Metric:
+    rows = values.items() if isinstance(values, Mapping) else [((), values)]
+    samples = [("", dict(zip(labels, row, strict=True)), value) for row, value in rows]
+    return Metric(f"edgeproxy_{name}", "gauge", description, samples)
+
+
+def counter(name: str, description: str, values: float | Values, *labels: str) -> Metric:
+    return gauge(f"{name}_total", description, values, *labels)._replace(kind="counter")
 
 
 def render(metrics: Iterable[Metric]) -> bytes:

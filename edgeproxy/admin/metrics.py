@@ -1,19 +1,17 @@
 """The metrics, read from the parts' plain counters at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import get_args
 
 from edgeproxy.admin import exposition
-from edgeproxy.admin.exposition import Metric
+from edgeproxy.admin.exposition import Metric, Values, counter, gauge
 from edgeproxy.admin.reports import State, Status
 from edgeproxy.dataplane.service import Dataplane
 from edgeproxy.dns.stats import DnsStats
 from edgeproxy.runtime.histogram import BOUNDS, Histogram
 from edgeproxy.site.status import Liveness, Path, SiteStatus
-
-_Values = Mapping[tuple[str, ...], float]
 
 
 def collect(
@@ -29,18 +27,18 @@ def collect(
 def _agent(status: Status, degraded: list[tuple[str, State]]) -> Iterator[Metric]:
     source = status.source
     identity = (status.version, status.group or "", status.backend or "", source.platform)
-    yield _gauge("info", "Always 1.", {identity: 1}, "version", "group", "backend", "platform")
-    yield _gauge("ready", "Whether rules and names are being served.", status.ready)
-    yield _gauge("problems", "What is wrong now.", _count(each.reason for each in status.problems), "reason")
-    yield _gauge("source_connected", "Whether the source is being followed.", source.connected)
-    age: float | _Values = {} if source.age_seconds is None else source.age_seconds
-    yield _gauge("state_age_seconds", "Time since the cluster state was last known to be current.", age)
-    yield _gauge(
+    yield gauge("info", "Always 1.", {identity: 1}, "version", "group", "backend", "platform")
+    yield gauge("ready", "Whether rules and names are being served.", status.ready)
+    yield gauge("problems", "What is wrong now.", _count(each.reason for each in status.problems), "reason")
+    yield gauge("source_connected", "Whether the source is being followed.", source.connected)
+    age: float | Values = {} if source.age_seconds is None else source.age_seconds
+    yield gauge("state_age_seconds", "Time since the cluster state was last known to be current.", age)
+    yield gauge(
         "objects", "Objects held.", {(kind,): count for kind, count in status.objects.items()}, "kind"
     )
-    by_state: _Values = {(state,): count for state, count in status.services.items()}
-    yield _gauge("services", "Services, by how their scope is served.", by_state, "state")
-    yield _gauge(
+    by_state: Values = {(state,): count for state, count in status.services.items()}
+    yield gauge("services", "Services, by how their scope is served.", by_state, "state")
+    yield gauge(
         "service_degraded",
         "1 for a Service with an annotated scope that its first tier does not serve.",
         dict.fromkeys(degraded, 1),
@@ -51,66 +49,52 @@ def _agent(status: Status, degraded: list[tuple[str, State]]) -> Iterator[Metric
 
 def _rules(dataplane: Dataplane) -> Iterator[Metric]:
     stats = dataplane.stats
-    yield _gauge("frontends", "Addresses and ports that are programmed.", dataplane.frontend_count)
+    yield gauge("frontends", "Addresses and ports that are programmed.", dataplane.frontend_count)
     yield _histogram("sync_duration_seconds", "Time to write one batch of changes.", stats.sync_seconds)
-    yield _counter("sync_failures", "Writes that the kernel refused.", stats.failures)
-    yield _counter("refused_updates", "Updates that failed, and became rewrites.", dataplane.refused_updates)
-    yield _gauge("sync_pending_seconds", "How long the oldest change has waited.", dataplane.stuck_seconds())
-    yield _gauge(
-        "last_sync_timestamp_seconds", "When the kernel was last known to be right.", stats.last_sync
-    )
+    yield counter("sync_failures", "Writes that the kernel refused.", stats.failures)
+    yield counter("refused_updates", "Updates that failed, and became rewrites.", dataplane.refused_updates)
+    yield gauge("sync_pending_seconds", "How long the oldest change has waited.", dataplane.stuck_seconds())
+    yield gauge("last_sync_timestamp_seconds", "When the kernel was last known to be right.", stats.last_sync)
     yield _histogram(
         "network_programming_duration_seconds",
         "Time from a change of endpoints in the cloud to the kernel.",
         stats.programming_seconds,
     )
-    yield _counter("drift_repairs", "Times that someone else changed the rules.", stats.drift_repairs)
-    yield _counter("conntrack_deleted_flows", "Stale UDP flows that were cleared.", dataplane.flows_deleted)
+    yield counter("drift_repairs", "Times that someone else changed the rules.", stats.drift_repairs)
+    yield counter("conntrack_deleted_flows", "Stale UDP flows that were cleared.", dataplane.flows_deleted)
 
 
 def _dns(stats: DnsStats, status: Status) -> Iterator[Metric]:
     in_kernel = status.dns_kernel.answers if status.dns_kernel else 0
-    queries: _Values = {("udp",): stats.udp_queries + in_kernel, ("tcp",): stats.tcp_queries}
-    yield _counter("dns_queries", "Queries.", queries, "protocol")
-    yield _counter("dns_kernel_answers", "UDP queries that the kernel answered.", in_kernel)
-    yield _counter("dns_malformed", "Packets that got FORMERR or no reply.", stats.malformed)
-    yield _counter("dns_failures", "SERVFAIL replies.", stats.failures)
-    yield _counter("dns_overloads", "Queries and connections turned away at a limit.", stats.overloads)
-    yield _counter("dns_forwarded", "Questions sent upstream.", stats.forwarded)
-    yield _counter("dns_upstream_failures", "Questions that no upstream answered.", stats.upstream_failures)
-    yield _counter("dns_stale_answers", "Replies from expired records.", stats.stale_answers)
+    queries: Values = {("udp",): stats.udp_queries + in_kernel, ("tcp",): stats.tcp_queries}
+    yield counter("dns_queries", "Queries.", queries, "protocol")
+    yield counter("dns_kernel_answers", "UDP queries that the kernel answered.", in_kernel)
+    yield counter("dns_malformed", "Packets that got FORMERR or no reply.", stats.malformed)
+    yield counter("dns_failures", "SERVFAIL replies.", stats.failures)
+    yield counter("dns_overloads", "Queries and connections turned away at a limit.", stats.overloads)
+    yield counter("dns_forwarded", "Questions sent upstream.", stats.forwarded)
+    yield counter("dns_upstream_failures", "Questions that no upstream answered.", stats.upstream_failures)
+    yield counter("dns_stale_answers", "Replies from expired records.", stats.stale_answers)
 
 
 def _site(site: SiteStatus) -> Iterator[Metric]:
     by_health = _count((peer.health for peer in site.peers), get_args(Liveness))
-    yield _gauge("peers", "Other nodes of the group.", by_health, "health")
+    yield gauge("peers", "Other nodes of the group.", by_health, "health")
     by_path = _count((peer.path for peer in site.peers if peer.health != "dead"), get_args(Path))
-    yield _gauge("peer_paths", "Peers that are not dead, by the path to them.", by_path, "path")
-    yield _counter("probes", "Probes sent to nodes and endpoints.", site.probes_sent)
-    ports: _Values = {("alive",): site.probed_ports - site.dead_ports, ("dead",): site.dead_ports}
-    yield _gauge("probed_ports", "TCP ports of endpoints.", ports, "health")
-    yield _gauge("unprobed_services", "Services past the bound on probes.", site.unprobed_services)
-    yield _gauge(
+    yield gauge("peer_paths", "Peers that are not dead, by the path to them.", by_path, "path")
+    yield counter("probes", "Probes sent to nodes and endpoints.", site.probes_sent)
+    ports: Values = {("alive",): site.probed_ports - site.dead_ports, ("dead",): site.dead_ports}
+    yield gauge("probed_ports", "TCP ports of endpoints.", ports, "health")
+    yield gauge("unprobed_services", "Services past the bound on probes.", site.unprobed_services)
+    yield gauge(
         "reprieved_endpoints", "In use, though the cluster calls them unready.", site.reprieved_endpoints
     )
-    gateways: _Values = {(each.address, each.state, each.holder): 1 for each in site.gateways}
-    yield _gauge(
-        "gateway", "1 for each gateway address of the group.", gateways, "address", "state", "holder"
-    )
+    gateways: Values = {(each.address, each.state, each.holder): 1 for each in site.gateways}
+    yield gauge("gateway", "1 for each gateway address of the group.", gateways, "address", "state", "holder")
 
 
-def _count(words: Iterable[str], always: Iterable[str] = ()) -> _Values:
+def _count(words: Iterable[str], always: Iterable[str] = ()) -> Values:
     return {(word,): count for word, count in (dict.fromkeys(always, 0) | Counter(words)).items()}
-
-
-def _gauge(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
-    rows = values.items() if isinstance(values, Mapping) else [((), values)]
-    samples = [("", dict(zip(labels, row, strict=True)), value) for row, value in rows]
-    return Metric(f"edgeproxy_{name}", "gauge", description, samples)
-
-
-def _counter(name: str, description: str, values: float | _Values, *labels: str) -> Metric:
-    return _gauge(f"{name}_total", description, values, *labels)._replace(kind="counter")
 
 
 def _histogram(name: str, description: str, histogram: Histogram) -> Metric:

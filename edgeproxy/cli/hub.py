@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from edgeproxy.cli import flags
+from edgeproxy.cli import flags, values
 from edgeproxy.runtime import logs
 
 
@@ -26,6 +26,8 @@ from edgeproxy.runtime import logs
 @flags.flag(
     "--lease-seconds", "How long a dead leader is waited for.", type=click.IntRange(2, 3600), default=15
 )
+@flags.flag("--health-address", "For /livez and /readyz. By default none.", type=values.LISTEN)
+@flags.flag("--metrics-address", "For /metrics. By default none.", type=values.LISTEN)
 @flags.flag(
     "--cleanup",
     "Take the gateway addresses out of Services' status, and exit. For uninstalling.",
@@ -38,15 +40,14 @@ def hub(**given: Any) -> None:
 
     from edgeproxy.hub import cleanup, service
 
-    chosen = {
+    chosen: dict[str, Any] = {
         name: not given[f"no_{name}"] for name in ("node_groups", "edge_applications", "gateway_addresses")
     }
     if not any(chosen.values()):
         raise click.UsageError("with every controller off there is nothing to do")
     logs.set_up(given["log_format"], given["log_level"])
-    config = service.HubConfig(
-        given["kubeconfig"], given["lease_namespace"], given["lease_seconds"], **chosen
-    )
+    settings = ("kubeconfig", "lease_namespace", "lease_seconds", "health_address", "metrics_address")
+    config = service.HubConfig(**{name: given[name] for name in settings}, **chosen)
     uvloop.run(cleanup.run(config) if given["cleanup"] else _until_signalled(service.run(config)))
 
 

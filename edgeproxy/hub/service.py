@@ -14,7 +14,9 @@ from edgeproxy.hub.kube.client import Client, connect
 from edgeproxy.hub.kube.lease import Lease, LeaseLostError
 from edgeproxy.hub.kube.mirror import Mirror
 from edgeproxy.hub.kube.writer import Writer
+from edgeproxy.hub.monitor import Monitor
 from edgeproxy.hub.plan.objects import NODE, NODE_GROUP, group_of
+from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import run_together
 
@@ -28,6 +30,8 @@ class HubConfig(Struct, frozen=True):
     node_groups: bool
     edge_applications: bool
     gateway_addresses: bool
+    health_address: HostPort | None = None
+    metrics_address: HostPort | None = None
 
 
 async def run(config: HubConfig) -> None:
@@ -35,20 +39,35 @@ async def run(config: HubConfig) -> None:
     async with connect(config.kubeconfig) as client:
         problems = Problems()
         lease = Lease(client, problems, config.lease_namespace, config.lease_seconds)
-        try:
-            while True:
-                await lease.acquire()
-                try:
-                    await run_together(
-                        {"lease": lease.keep(), "controllers": _lead(config, client, problems)}
-                    )
-                except LeaseLostError as error:
-                    log.warning("no longer leading: %s", error)
-        finally:
-            await lease.release()
+        monitor = Monitor(lease, problems)
+        ports = {
+            f"port {address}": monitor.serve(address, with_metrics=address == config.metrics_address)
+            for address in {config.health_address, config.metrics_address}
+            if address
+        }
+        await run_together({"election": _stand(config, client, problems, lease, monitor)}, ports)
 
 
-async def _lead(config: HubConfig, client: Client, problems: Problems) -> None:
+async def _stand(
+    config: HubConfig, client: Client, problems: Problems, lease: Lease, monitor: Monitor
+) -> None:
+    try:
+        while True:
+            await lease.acquire()
+            try:
+                await run_together(
+                    {"lease": lease.keep(), "controllers": _lead(config, client, problems, monitor)}
+                )
+            except LeaseLostError as error:
+                log.warning("no longer leading: %s", error)
+                for problem in problems:
+                    if problem.reason == "CannotWatch":  # A standby watches nothing.
+                        problems.clear(problem.reason, problem.subject)
+    finally:
+        await lease.release()
+
+
+async def _lead(config: HubConfig, client: Client, problems: Problems, monitor: Monitor) -> None:
     """Each term starts from fresh lists, and so knows all that the last leader wrote."""
     writer, groups = Writer(client), Mirror(NODE_GROUP)
     nodes = Mirror(NODE, slim=slim_node, index=lambda node: [group_of(node)])
@@ -64,4 +83,5 @@ async def _lead(config: HubConfig, client: Client, problems: Problems) -> None:
         f"watch {index} of {each.kind.plural}": each.run(client, problems)
         for index, each in enumerate(mirrors)
     }
-    await run_together(jobs | {controller.name: controller.run() for controller in controllers})
+    with monitor.leading(controllers):
+        await run_together(jobs | {controller.name: controller.run() for controller in controllers})

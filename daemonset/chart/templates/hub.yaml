@@ -29,6 +29,8 @@ spec:
           args:
             - hub
             - --lease-namespace={{ .Release.Namespace }}
+            - --health-address=[::]:8081
+            - --metrics-address=[::]:8080
             - --log-format={{ .Values.logs.format }}
             - --log-level={{ .Values.logs.level }}
             {{- if not $on.nodeGroups }}
@@ -40,5 +42,18 @@ spec:
             {{- if not $on.gatewayAddresses }}
             - --no-gateway-addresses
             {{- end }}
+          ports:
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # Slow to act, since the Lease already replaces a leader that hangs.
+          livenessProbe:
+            httpGet: {path: /livez, port: health}
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 4
           {{- include "edgeproxy.hubContainer" . | nindent 10 }}
 {{- end }}

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from edgeproxy.admin.exposition import Metric
 from edgeproxy.cluster.records import Key
 from edgeproxy.hub.kube.client import ApiError
 from edgeproxy.hub.kube.mirror import Mirror
@@ -20,6 +21,13 @@ log = logging.getLogger("edgeproxy.hub")
 _T = TypeVar("_T")
 
 
+class Progress(NamedTuple):
+    passes: int
+    failures: int
+    pending: int  # Keys that were marked, and have had no good pass since.
+    pending_seconds: float  # The age of the oldest.
+
+
 class Controller:
     """A key waits at most once, so the queue is bounded by the number of objects."""
 
@@ -33,14 +41,26 @@ class Controller:
         self._active: set[Key] = set()
         self._backoff: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._pending_since: dict[Key, float] = {}
+        self._passes = self._failures = 0
 
     async def reconcile(self, key: Key) -> None:
         """If this raises, the key is tried again later."""
         raise NotImplementedError
 
+    def metrics(self) -> Iterable[Metric]:
+        """Beyond its progress. Their names begin with `hub_`."""
+        return ()
+
+    def progress(self) -> Progress:
+        now = asyncio.get_running_loop().time()
+        oldest = min(self._pending_since.values(), default=now)
+        return Progress(self._passes, self._failures, len(self._pending_since), now - oldest)
+
     def mark(self, key: Key) -> None:
         if key not in self._waiting:
             self._waiting.add(key)
+            self._pending_since.setdefault(key, asyncio.get_running_loop().time())
             if key not in self._active:
                 self._queue.put_nowait(key)
 
@@ -65,6 +85,8 @@ class Controller:
             self._active.add(key)
             self._cancel_timer(key)
             delay = self._backoff.pop(key, _BACKOFF_SECONDS[0])
+            began = asyncio.get_running_loop().time()
+            self._passes += 1
             try:
                 await self.reconcile(key)
             except Exception as error:  # Even a bug that one object brings out must hold up no other.
@@ -77,6 +99,12 @@ class Controller:
                 log.log(level, "%s: %s; trying again", subject, error, exc_info=unexpected)
                 self._backoff[key] = min(delay * 2, _BACKOFF_SECONDS[1])
                 self.mark_later(key, delay)
+                self._failures += not stale
+            else:
+                if key in self._waiting:
+                    self._pending_since[key] = began
+                else:
+                    del self._pending_since[key]
             self._active.remove(key)
             if key in self._waiting:
                 self._queue.put_nowait(key)

@@ -33,6 +33,11 @@ class Lease:
         self._seen: Object = {}
         self._seen_at = 0.0
 
+    @property
+    def seen(self) -> bool:
+        """Whether it has ever been read or made."""
+        return bool(self._seen)
+
     async def acquire(self) -> None:
         while True:
             with suppress(TimeoutError):

@@ -40,8 +40,8 @@ def wait_ready(node):
     wait_for(lambda: get(node, "/readyz")[0] == 200, "the agent to be ready", seconds=60, every=0.1)
 
 
-def metric(node, series, **labels):
-    families = text_string_to_metric_families(get(node, "/metrics", 10249)[1])
+def metric(node, series, port=10249, **labels):
+    families = text_string_to_metric_families(get(node, "/metrics", port)[1])
     samples = [each for family in families for each in family.samples if each.name == f"edgeproxy_{series}"]
     return next((each.value for each in samples if labels.items() <= each.labels.items()), None)
 

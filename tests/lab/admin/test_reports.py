@@ -127,7 +127,9 @@ def test_metrics(shop):
 def test_the_reference_and_the_alerts_name_the_metrics_that_exist(shop):
     served = dict(re.findall(r"^# TYPE edgeproxy_(\w+) (\w+)", get(shop.node, "/metrics", 10249)[1], re.M))
     section = (ROOT / "docs/reference.md").read_text().partition("## Metrics")[2]
-    assert dict(re.findall(r"^\| `(\w+)[^|]*` \| (gauge|counter|histogram) ", section, re.M)) == served
+    assert (
+        dict(re.findall(r"^\| `(?!hub_)(\w+)[^|]*` \| (gauge|counter|histogram) ", section, re.M)) == served
+    )
     assert set(re.findall(r"edgeproxy_(\w+)", (ROOT / "daemonset/chart/alerts.yaml").read_text())) <= set(
         served
     )

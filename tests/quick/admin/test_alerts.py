@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-RULES = Path(__file__).parents[3] / "daemonset/chart/alerts.yaml"
+RULES = [Path(__file__).parents[3] / "daemonset/chart" / name for name in ("alerts.yaml", "alerts-hub.yaml")]
 WEB = 'edgeproxy_service_degraded{{name="default/web",state="{}"}}'
 UDP, TCP = 'edgeproxy_dns_queries_total{protocol="udp"}', 'edgeproxy_dns_queries_total{protocol="tcp"}'
 
@@ -30,7 +30,17 @@ CASES = {
         [9],
         [18],
     ),
+    # An election, a leader, ten minutes with none, a leader, and then no replica at all.
+    "HubDown": ({"edgeproxy_hub_leading": "0 0 1x7 0x9 1x9 stale"}, [1, 8, 13, 25], [18, 45]),
+    "HubBehind": ({'edgeproxy_hub_pending_seconds{controller="NodeGroup"}': "0 90 0 0+60x10"}, [1, 7], [12]),
+    "HubProblem": ({'edgeproxy_hub_problems{reason="CannotWatch"}': "1x20 stale"}, [5, 23], [18]),
 }
+
+
+def alert_names():
+    return [
+        rule["alert"] for file in RULES for rule in yaml.safe_load(file.read_text())["groups"][0]["rules"]
+    ]
 
 
 def with_instance(series):
@@ -39,8 +49,7 @@ def with_instance(series):
 
 
 def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
-    alerts = [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]]
-    assert alerts == [f"Edgeproxy{name}" for name in CASES]
+    assert alert_names() == [f"Edgeproxy{name}" for name in CASES]
     tests = [
         {
             "interval": "1m",
@@ -49,7 +58,7 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
             ],
             "promql_expr_test": [
                 {
-                    "expr": f'count(ALERTS{{alertname="Edgeproxy{name}",alertstate="firing",instance="a1"}})',
+                    "expr": f'count(ALERTS{{alertname="Edgeproxy{name}",alertstate="firing"}})',
                     "eval_time": f"{minute}m",
                     "exp_samples": [{"labels": "{}", "value": 1}] if minute in firing else [],
                 }
@@ -58,7 +67,7 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
         }
         for name, (series, quiet, firing) in CASES.items()
     ]
-    (tmp_path / "cases.json").write_text(json.dumps({"rule_files": [str(RULES)], "tests": tests}))
+    (tmp_path / "cases.json").write_text(json.dumps({"rule_files": list(map(str, RULES)), "tests": tests}))
     done = subprocess.run(
         ["promtool", "test", "rules", tmp_path / "cases.json"], capture_output=True, text=True
     )

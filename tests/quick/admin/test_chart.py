@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from edgeproxy import __version__
+from edgeproxy.cli.hub import hub
 from edgeproxy.cli.run import run
 
 ROOT = Path(__file__).parents[3]
@@ -179,6 +180,23 @@ def test_the_prometheus_operator_gets_the_alerts_and_the_port():
     assert rule["spec"] == yaml.safe_load((DAEMONSET / "chart/alerts.yaml").read_text())
     assert rule["metadata"]["labels"]["release"] == "p"
     assert objects["Service", "edgeproxy-metrics"]["spec"]["ports"] == [{"name": "metrics", "port": 99}]
+    assert not any("hub" in name for _, name in objects)
+
+
+def test_the_hub_is_probed_and_scraped_where_it_listens():
+    objects = render(API, "hub.enabled=true,prometheusOperator.enabled=true,metricsAddress=[::]:99")
+    pod = objects["Deployment", "edgeproxy-hub"]["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    flags = hub.make_context("hub", container["args"][1:]).params
+    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
+    probed = {ports[container[probe]["httpGet"]["port"]] for probe in ("livenessProbe", "readinessProbe")}
+    assert probed == {flags["health_address"][1]}
+    service, monitor = objects["Service", "edgeproxy-hub-metrics"], objects["ServiceMonitor", "edgeproxy-hub"]
+    assert service["spec"]["ports"] == [{"name": "metrics", "port": flags["metrics_address"][1]}]
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    rules = yaml.safe_load((DAEMONSET / "chart/alerts-hub.yaml").read_text())
+    assert objects["PrometheusRule", "edgeproxy-hub"]["spec"] == rules
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from edgeproxy.admin.doctor.checks import CHECKS
 from edgeproxy.cluster import names
 from edgeproxy.hub import names as hub_names
 from tests.quick.admin.reference import PAGE, written_anew
+from tests.quick.admin.test_alerts import alert_names
 
 ROOT = PAGE.parent.parent
 
@@ -44,8 +45,7 @@ def test_problems():
 
 def test_doctors_checks_and_alerts():
     assert first_column("troubleshooting.md", "What doctor checks") == set(CHECKS)
-    rules = yaml.safe_load((ROOT / "daemonset/chart/alerts.yaml").read_text())["groups"][0]["rules"]
-    assert first_column("troubleshooting.md", "Alerts") == {rule["alert"] for rule in rules}
+    assert first_column("troubleshooting.md", "Alerts") == set(alert_names())
 
 
 @pytest.mark.parametrize("page", ["install.md", "migrate-kube-proxy.md", "migrate-edgemesh.md"])
