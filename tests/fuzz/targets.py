@@ -31,6 +31,7 @@ from edgeproxy.site.gateway.lan import read_answer
 from edgeproxy.site.members import Identity, Member
 from edgeproxy.site.peers import messages
 from edgeproxy.site.probing import packets
+from edgeproxy.site.wireguard.tls import frames
 from edgeproxy.sources import decode
 from edgeproxy.sources.api.errors import BadReplyError
 from edgeproxy.sources.api.framing import EventSplitter, ListSplitter
@@ -294,3 +295,26 @@ def annotation(data):
         assert all(each.first <= each.last for each in parse_pool(text).ranges)
     with suppress(FieldError):
         assert sorted(name for rank in parse_order(text, ("a", "b", "c")) for name in rank) == ["a", "b", "c"]
+
+
+def messages_in(pieces):
+    """None for a stream that is refused."""
+    splitter, found = frames.Splitter(), []
+    with suppress(frames.FrameError):
+        for piece in pieces:
+            found += splitter.feed(piece)
+            assert len(splitter.held) < 2 + frames.MAX_MESSAGE
+        assert b"".join(map(frames.pack, found)) + splitter.held == b"".join(pieces)
+        assert all(32 <= len(each) <= frames.MAX_MESSAGE and 1 <= each[0] <= 4 for each in found)
+        return found
+
+
+FRAMES = b"".join(
+    frames.pack(bytes([kind]).ljust(size, b"\0")) for kind, size in ((1, 148), (2, 92), (3, 64), (4, 32))
+)
+
+
+@target(b"\5" + FRAMES)
+def tls_frames(data):
+    """However the stream is cut, the same messages come out, and nothing but WireGuard's."""
+    assert messages_in(pieces_of(data)) == messages_in([data[1:]])
