@@ -67,3 +67,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A node in the group of {{ $labels.instance }} does not answer."
+      - alert: EdgeproxyRendezvousUnreachable
+        expr: max without (reason) (edgeproxy_wireguard_rendezvous{path="none"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no path to the rendezvous {{ $labels.name }}."
+      - alert: EdgeproxyWireGuardPeerUnreachable
+        expr: edgeproxy_wireguard_peers{path="none"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no WireGuard path to {{ $value }} of its peers."

@@ -91,6 +91,10 @@ def _site(site: SiteStatus) -> Iterator[Metric]:
     )
     gateways: Values = {(each.address, each.state, each.holder): 1 for each in site.gateways}
     yield gauge("gateway", "1 for each gateway address of the group.", gateways, "address", "state", "holder")
+    if site.wireguard:
+        from edgeproxy.admin import wireguard
+
+        yield from wireguard.metrics(site.wireguard)
 
 
 def _count(words: Iterable[str], always: Iterable[str] = ()) -> Values:

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from edgeproxy.site.status import GatewayStatus, SiteStatus
+from edgeproxy.site.status import FarPeerStatus, GatewayStatus, RendezvousStatus, SiteStatus
 
 State: TypeAlias = Literal[
     "first-tier",  # Served by the first tier of its scope.
@@ -41,7 +41,7 @@ class EndpointVerdict(Struct, frozen=True):
     tier: str | None  # The first that admits it.
     kept: bool
     reason: str
-    path: str | None = None  # To another member of the group.
+    path: str | None = None  # To another member of the group, or to a WireGuard peer.
 
 
 class Route(Struct, frozen=True):
@@ -77,6 +77,8 @@ class Explanation(Struct, frozen=True):
     kernel_agrees: bool | None = None  # None if no agent was asked, or it could not look.
     findings: tuple[FindingReport, ...] = ()
     dns_in_kernel: bool | None = None  # Whether pods get `dns` from the kernel. None if no agent was asked.
+    far_peers: tuple[FarPeerStatus, ...] = ()  # The endpoints' nodes that are reached through WireGuard.
+    rendezvous: tuple[RendezvousStatus, ...] = ()  # Those on which their paths depend.
 
 
 class ProblemReport(Struct, frozen=True):

@@ -138,8 +138,8 @@ class Admin:
 
                 config, cluster = self._context.config, await self._reporter.cluster_evidence()
                 paths = await self._dataplane.try_pod_paths()
-                problems = tuple(self._context.problems)
-                return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths)
+                problems, far = tuple(self._context.problems), self._site_status().wireguard
+                return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths, far)
 
     def _status(self, counts: ServiceCounts) -> Status:
         context, source, kernel = self._context, self._feed.status(), self._kernel_dns
@@ -162,8 +162,13 @@ class Admin:
         )
 
     async def _explain(self, key: Key) -> Explanation:
-        report = self._reporter.explain(key)
-        gateways = tuple(each for each in self._site_status().gateways if "/".join(key) in each.services)
+        report, site = self._reporter.explain(key), self._site_status()
+        if site.wireguard:
+            from edgeproxy.admin.wireguard import with_paths
+
+            hops = self._context.findings.latest.hops
+            report = with_paths(report, site.wireguard, hops.value.by_node if hops else ())
+        gateways = tuple(each for each in site.gateways if "/".join(key) in each.services)
         agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
         in_kernel = self._kernel_dns.answers_for(key)
         return structs.replace(report, gateways=gateways, kernel_agrees=agrees, dns_in_kernel=in_kernel)

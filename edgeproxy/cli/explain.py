@@ -7,7 +7,7 @@ import click
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reporter import Reporter
 from edgeproxy.admin.reports import Explanation, Route
-from edgeproxy.cli import node_view, tables
+from edgeproxy.cli import node_view, tables, wireguard_output
 from edgeproxy.cli.status import print_gateways
 
 _SHOWN_TARGETS = 4
@@ -65,6 +65,7 @@ def _print(report: Explanation) -> None:
             [(e.address, e.pod, e.node, e.group, e.tier, e.path, e.kept, e.reason) for e in report.endpoints],
             "  ",
         )
+    wireguard_output.print_paths(report.rendezvous, report.far_peers)
     if report.findings:
         tables.print_heading("Found out by this node")
         tables.print_table(

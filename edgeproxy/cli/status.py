@@ -7,7 +7,7 @@ import click
 
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reports import KernelDnsReport, SourceReport, Status
-from edgeproxy.cli import flags, tables
+from edgeproxy.cli import flags, tables, wireguard_output
 from edgeproxy.site.status import GatewayStatus, PeerStatus, SiteStatus
 
 
@@ -20,6 +20,7 @@ def status(state_dir: Path, output: str) -> None:
     if output == "json":
         tables.print_json(report)
         return
+    wireguard = report.site.wireguard if report.site else None
     tables.print_fields(
         [
             ("Node", report.node),
@@ -31,6 +32,7 @@ def status(state_dir: Path, output: str) -> None:
             ("Back end", report.backend),
             ("DNS", ", ".join(report.dns_addresses)),
             *([("Kernel DNS", _kernel_dns(report.dns_kernel))] if report.dns_kernel else []),
+            *(wireguard_output.fields(wireguard) if wireguard else []),
             ("Objects", ", ".join(f"{kind}s {count}" for kind, count in report.objects.items())),
             ("Services", ", ".join(f"{state} {count}" for state, count in report.services.items() if count)),
             *([("Probes", _probes(report.site))] if report.site and report.site.probed_ports else []),
@@ -41,6 +43,8 @@ def status(state_dir: Path, output: str) -> None:
         tables.print_heading("Peers")
         rows = [(peer.name, peer.address, peer.health, _path(peer)) for peer in report.site.peers]
         tables.print_table(("name", "address", "health", "path"), rows, "  ")
+    if wireguard:
+        wireguard_output.print_paths(wireguard.rendezvous, wireguard.peers)
     print_gateways(report.site.gateways if report.site else ())
     if report.problems:
         tables.print_heading("Problems")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from ipaddress import ip_address, ip_network
 
-from edgeproxy.admin.doctor import firewall, pod_paths
+from edgeproxy.admin.doctor import firewall, pod_paths, wireguard
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
 from edgeproxy.admin.doctor.findings import Finding, Result, Results
 from edgeproxy.scope.dns_addresses import DNS_PORT
@@ -21,7 +21,7 @@ _NO_CLUSTER: tuple[Result, str, str] = (
 def diagnose(host: HostEvidence, agent: AgentEvidence) -> list[Finding]:
     """Every check gives at least one finding."""
     findings = []
-    for name, check in CHECKS.items():
+    for name, check in (CHECKS | (wireguard.CHECKS if agent.config.wireguard.enabled else {})).items():
         findings += [Finding(name, *found) for found in check(host, agent)] or [Finding(name, "ok")]
     return findings
 
@@ -36,6 +36,8 @@ def _agent(host: HostEvidence, agent: AgentEvidence) -> Results:
     for problem in agent.problems:
         if problem.reason == "DnsBlocked":
             continue  # The check `dns-path` says more.
+        if wireguard.covers(problem, agent):
+            continue
         # Without cluster state the agent serves nothing, so any problem is an error. With it, only these are.
         is_outage = (
             problem.reason in _OUTAGES

@@ -5,6 +5,7 @@ from msgspec import Struct
 from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
+from edgeproxy.site.status import WireGuardStatus
 
 
 class NftChain(Struct, frozen=True):
@@ -33,6 +34,8 @@ class HostEvidence(Struct, frozen=True):
     taken_ports: tuple[tuple[str, str], ...] = ()  # (the flag that moves it, what could not be bound)
     unmet_sysctls: dict[str, int] = {}  # Conntrack's, with the values that the agent wants.
     unserved_dns: tuple[str, ...] = ()  # Addresses of the agent's link on which nothing listens.
+    wireguard_lacks: tuple[str, ...] = ()  # What wireguard-go would need, if the kernel's is not loaded.
+    closed_rendezvous: dict[str, str] = {}  # A rendezvous, and how a connection to its TCP port failed.
 
 
 class ProcessEvidence(Struct, frozen=True):
@@ -61,3 +64,4 @@ class AgentEvidence(Struct, frozen=True):
     cluster: ClusterEvidence | None = None  # None: there is no cluster state.
     problems: tuple[Problem, ...] = ()
     paths: Trial | None = None  # None: no agent has tried them.
+    wireguard: WireGuardStatus | None = None

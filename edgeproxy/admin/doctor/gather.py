@@ -29,6 +29,8 @@ _SYSCTLS = (
 _PROXIES = ("edgeproxy", "kube-proxy")  # How their tables' names begin.
 _DNS_PORTS = (DNS_PORT, SPARE_DNS_PORT)
 _COMMAND_SECONDS = 60  # A dump of kube-proxy's rules for a large cluster is slow.
+_CONNECT_SECONDS = 4  # Time for three SYNs.
+_TUN = "/dev/net/tun"
 
 
 def look_at_process(config: Config) -> ProcessEvidence:
@@ -62,7 +64,31 @@ def look_at_host(config: Config, try_ports: bool) -> HostEvidence:
         taken_ports=_taken_ports(config) if try_ports else (),
         unmet_sysctls=sysctls.unmet(),
         unserved_dns=_unserved_dns() if try_ports else (),
+        wireguard_lacks=_wireguard_lacks() if config.wireguard.enabled else (),
+        closed_rendezvous={
+            each.node: fault
+            for each in config.wireguard.rendezvous
+            if each.node != config.node_name and (fault := _tcp_fault(each.host, each.port))
+        },
     )
+
+
+def _wireguard_lacks() -> tuple[str, ...]:
+    needs = {_TUN: Path(_TUN).exists(), "wireguard-go": programs.find("wireguard-go")}
+    lacking = tuple(name for name, found in needs.items() if not found)
+    return () if Path("/sys/module/wireguard").exists() else lacking
+
+
+def _tcp_fault(host: str, port: int) -> str:
+    try:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except TimeoutError:
+        return "does not answer"
+    except ConnectionRefusedError:
+        return "refuses connections"
+    except OSError as error:
+        return f"is out of reach ({error.strerror})"
+    return ""
 
 
 def _links_with_routers() -> list[str]:

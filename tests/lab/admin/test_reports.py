@@ -128,11 +128,12 @@ def test_the_reference_and_the_alerts_name_the_metrics_that_exist(shop):
     served = dict(re.findall(r"^# TYPE edgeproxy_(\w+) (\w+)", get(shop.node, "/metrics", 10249)[1], re.M))
     section = (ROOT / "docs/reference.md").read_text().partition("## Metrics")[2]
     assert (
-        dict(re.findall(r"^\| `(?!hub_)(\w+)[^|]*` \| (gauge|counter|histogram) ", section, re.M)) == served
+        dict(re.findall(r"^\| `(?!hub_|wireguard_)(\w+)[^|]*` \| (gauge|counter|histogram) ", section, re.M))
+        == served
     )
-    assert set(re.findall(r"edgeproxy_(\w+)", (ROOT / "daemonset/chart/alerts.yaml").read_text())) <= set(
-        served
-    )
+    assert set(
+        re.findall(r"edgeproxy_(?!wireguard_)(\w+)", (ROOT / "daemonset/chart/alerts.yaml").read_text())
+    ) <= set(served)
 
 
 def test_the_agent_takes_its_socket_back_from_a_standby_that_has_stopped_listening(shop):

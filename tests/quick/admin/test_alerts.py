@@ -9,6 +9,8 @@ import yaml
 RULES = [Path(__file__).parents[3] / "daemonset/chart" / name for name in ("alerts.yaml", "alerts-hub.yaml")]
 WEB = 'edgeproxy_service_degraded{{name="default/web",state="{}"}}'
 UDP, TCP = 'edgeproxy_dns_queries_total{protocol="udp"}', 'edgeproxy_dns_queries_total{protocol="tcp"}'
+RENDEZVOUS = 'edgeproxy_wireguard_rendezvous{{name="cloud",path="{}",reason="{}"}}'
+PEERS = 'edgeproxy_wireguard_peers{{path="{}"}}'
 
 # Alert: (series and their values, minutes at which it is quiet, minutes at which it fires)
 CASES = {
@@ -29,6 +31,20 @@ CASES = {
         {'edgeproxy_peers{health="dead"}': "0x9 1x10", 'edgeproxy_peers{health="alive"}': "2x20"},
         [9],
         [18],
+    ),
+    "RendezvousUnreachable": (
+        {
+            RENDEZVOUS.format("tls", "udp-blocked"): "1x9 stale",
+            RENDEZVOUS.format("none", "silent"): "_x10 1 1 1 stale",
+            RENDEZVOUS.format("none", "unresolved"): "_x13 1x9",
+        },
+        [9, 13],
+        [16],
+    ),
+    "WireGuardPeerUnreachable": (
+        {PEERS.format("none"): "0x19 1x20", PEERS.format("relayed"): "2x40"},
+        [19, 30],
+        [38],
     ),
     # An election, a leader, ten minutes with none, a leader, and then no replica at all.
     "HubDown": ({"edgeproxy_hub_leading": "0 0 1x7 0x9 1x9 stale"}, [1, 8, 13, 25], [18, 45]),

@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from edgeproxy.admin.doctor import wireguard
 from edgeproxy.admin.doctor.checks import CHECKS
 from edgeproxy.cluster import names
 from edgeproxy.hub import names as hub_names
@@ -44,7 +45,7 @@ def test_problems():
 
 
 def test_doctors_checks_and_alerts():
-    assert first_column("troubleshooting.md", "What doctor checks") == set(CHECKS)
+    assert first_column("troubleshooting.md", "What doctor checks") == {*CHECKS, *wireguard.CHECKS}
     assert first_column("troubleshooting.md", "Alerts") == set(alert_names())
 
 
