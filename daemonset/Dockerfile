@@ -45,6 +45,6 @@ COPY --from=build /opt/edgeproxy /opt/edgeproxy
 ENV PATH=/opt/edgeproxy/bin:/usr/sbin:/usr/bin:/sbin:/bin
 # Fails here, and not on a node, if a library was built for the wrong processor.
 RUN python3 -B -c 'import msgspec, uvloop, yaml.cyaml'
-COPY daemonset/supervise.sh /opt/edgeproxy/
+COPY daemonset/standby-pod.sh daemonset/supervise.sh /opt/edgeproxy/
 ENTRYPOINT ["/bin/sh", "/opt/edgeproxy/supervise.sh"]
 CMD ["run"]

@@ -139,14 +139,14 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/edgeproxy}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
-            - {name: probes, mountPath: /run/edgeproxy}
             - {name: cni-results, mountPath: /var/lib/cni/results, readOnly: true}
+            - {name: probes, mountPath: /run/edgeproxy}
       volumes:
         - name: state
           hostPath: {path: "/var/lib/edgeproxy", type: DirectoryOrCreate}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
-        - name: probes
-          emptyDir: {medium: Memory, sizeLimit: 1Mi}
         - name: cni-results
           hostPath: {path: "/var/lib/cni/results", type: DirectoryOrCreate}
+        - name: probes
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}

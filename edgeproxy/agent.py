@@ -15,7 +15,7 @@ from edgeproxy.dns.server import DnsServer
 from edgeproxy.host import capabilities
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.kernel_dns.service import KernelDns
-from edgeproxy.runtime import handover, probation, probe_files, tuning
+from edgeproxy.runtime import handover, probation, probe_files, standby_pod, tuning
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, role: type[handover.Handover] = handover.Handover) -> None:
         self.context = context = State(config)
         self.host = HostMonitor()
         self.feed = Feed(context)
@@ -48,7 +48,8 @@ class Agent:
         candidate = handover.Candidate(
             self._write, self._listen, self.site.close, self._prepared, self._online
         )
-        self.handover = handover.Handover(context, candidate, handover.Timings())
+        self.handover = role(context, candidate, handover.Timings())
+        self._was_ready = asyncio.Event()
 
     def ready(self) -> bool:
         return not self.admin.waiting_for()
@@ -83,6 +84,7 @@ class Agent:
                 "dataplane": self.dataplane.run(),
                 "cache": self._keep_cache(),
                 "kernel dns": self.kernel_dns.run(),
+                "standby pod": standby_pod.keep(self.context, self._was_ready),
             },
             {"site": self.site.run()},
         )
@@ -128,6 +130,7 @@ class Agent:
                     raise FatalError(f"took over but cannot serve, so the old agent leads again: {cause}")
             await asyncio.sleep(timings.look)
         self.handover.on_probation = False
+        self._was_ready.set()
         self.context.sockets.release_unclaimed()
         tuning.settle_memory()
         log.info(
@@ -136,8 +139,8 @@ class Agent:
         await asyncio.Future()
 
 
-async def _run_until_signal(config: Config) -> None:
-    running = asyncio.create_task(Agent(config).run(), name="agent")
+async def _run_until_signal(config: Config, role: type[handover.Handover]) -> None:
+    running = asyncio.create_task(Agent(config, role).run(), name="agent")
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: running.cancelling() or running.cancel()
@@ -147,8 +150,8 @@ async def _run_until_signal(config: Config) -> None:
     log.info("stopped; the rules stay in place")
 
 
-def run(config: Config) -> None:
+def run(config: Config, role: type[handover.Handover] = handover.Handover) -> None:
     capabilities.require("NET_ADMIN", *["NET_BIND_SERVICE"] * config.dns.enabled)
     tuning.tune_process()
     log.info("edgeproxy %s on node %s", __version__, config.node_name)
-    uvloop.run(_run_until_signal(config))
+    uvloop.run(_run_until_signal(config, role))

@@ -74,6 +74,12 @@ cniResults: /var/lib/cni/results # "": do not follow pods that a reboot renumber
 # /proc/sys/net, and needs no further privilege.
 setSysctls: false
 
+# A static pod that serves from the cache when the kubelet starts no agent, as after a reboot offline.
+# Installing it takes write access to the kubelet's folder, which is as good as root: see docs/power-cuts.md.
+standby:
+  enabled: false
+  staticPodPath: /etc/kubernetes/manifests # As in the kubelet's configuration.
+
 extraArgs: []
 
 # The request covers a usual site. The limit is over twice the peak measured at 5,000 Services, with a command

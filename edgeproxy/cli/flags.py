@@ -219,6 +219,14 @@ agent = together(
     flag(
         "--probe-dir", "Keep the files `ready` and `live` here, for probes of this very process.", type=_PATH
     ),
+    flag(
+        "--standby", "Serve only while no other agent runs, from the cache. No source is read.", is_flag=True
+    ),
+    flag(
+        "--standby-pod",
+        "The chart sets it, to say which standby pod goes with this agent. Without it, that pod is removed.",
+        metavar="DIGEST",
+    ),
 )
 
 

@@ -18,9 +18,14 @@ def main() -> None:
         if isinstance(outcome, int):
             sys.exit(outcome)
         _unload_command_line()
-        from edgeproxy import agent
+        if outcome.standby:
+            from edgeproxy.standby import service
 
-        agent.run(outcome)
+            service.run(outcome, service.Timings())
+        else:
+            from edgeproxy import agent
+
+            agent.run(outcome)
     except FatalError as error:
         _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except ModuleNotFoundError as error:

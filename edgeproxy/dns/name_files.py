@@ -48,7 +48,7 @@ class _Good(Struct, frozen=True):
 class NameFiles:
     def __init__(self, context: Context, timings: Timings, publish: Callable[[SiteNames], None]) -> None:
         self._config, self._view, self._problems = context.config.dns, context.view, context.problems
-        self._timings, self._publish = timings, publish
+        self._timings, self._publish, self._standby = timings, publish, context.config.standby
         self._state = StateFile(context.config.state_dir / FILE, dict[str, _Good])
         self._good: dict[str, _Good] = {}  # By path.
         self._stamps: dict[_Source, object] = {}  # Of each file, when it was last read.
@@ -134,6 +134,8 @@ class NameFiles:
         """The file's records, or why it has none. It runs in a thread."""
         path = Path(source.path)
         try:
+            if self._standby and source.path in self._good and not path.exists():
+                return self._good[source.path]  # A static pod cannot mount the agent's ConfigMaps.
             if source.optional and not path.exists():
                 return _Good(0, ())
             status = path.stat()

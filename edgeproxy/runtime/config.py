@@ -10,6 +10,7 @@ from edgeproxy.scope.policy import Policy
 HostPort: TypeAlias = tuple[str, int]  # An IP address in canonical form, and a port.
 
 STATE_DIR = Path("/var/lib/edgeproxy")
+CACHE_FILE = "cache.db"  # In the state folder.
 MARK_MASK = 0x5FFF
 MAX_RENDEZVOUS = 4
 
@@ -85,3 +86,5 @@ class Config(Struct, frozen=True):
     metrics_address: HostPort = ("127.0.0.1", 10249)
     probe_dir: Path | None = None
     sysctl_dir: Path | None = None
+    standby: bool = False
+    standby_pod: str = ""

@@ -7,3 +7,7 @@ class FatalError(Exception):
 
 class UsageError(FatalError):
     """The command line is wrong."""
+
+
+class NoCacheError(FatalError):
+    """A standby has nothing to serve from."""

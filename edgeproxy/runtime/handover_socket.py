@@ -1,8 +1,8 @@
 """The socket on which the leading agent answers the others. `handover` has the theory.
 
-Each call is a connection that carries one word. `take` is answered with descriptors, and any other word is a
-ping. Release 0.1 speaks the same words, except that its pings do not say who is asking. In the names below,
-`release` means an agent of that release.
+Each call is a connection that carries one word. `take` is answered with descriptors, an agent under
+`--standby` obeys `leave`, and any other word is a ping. Release 0.1 speaks the same words, except that its
+pings do not say who is asking. In the names below, `release` means an agent of that release.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ FILE_NAME = "handover.sock"
 
 _CANDIDATE, _STANDBY, _RELEASE, _TAKE = b"candidate", b"standby", b"ping", b"take"
 _ONLINE, _OFFLINE, _STARTING, _BACKED = b"online", b"offline", b"starting", b"backed"
-_MORE, _DONE = b"more", b"done"
+_MORE, _DONE, _LEAVE = b"more", b"done", b"leave"
 _MAX_BYTES = 64
 _DESCRIPTORS_AT_ONCE = 200  # The kernel allows 253 in a message.
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: the pid, uid and gid.
@@ -42,6 +42,15 @@ async def ping(folder: Path, has_led: bool, seconds: float) -> Answer | None:
         await _readable(leader, seconds)
         if words := leader.recv(_MAX_BYTES).split():
             return Answer(_ONLINE in words, _STARTING in words, _BACKED in words)
+    return None
+
+
+def ask_to_leave(folder: Path, seconds: float) -> bool | None:
+    """Whether the leader will give up the lock, or None if none answers. It blocks."""
+    with suppress(OSError), _call(folder, _LEAVE) as leader:
+        leader.settimeout(seconds)
+        if words := leader.recv(_MAX_BYTES):
+            return words == _DONE
     return None
 
 
@@ -97,6 +106,7 @@ class Server:
         """`answer` is called in the thread. `called` is called in the loop, soon after each call."""
         self.successor: socket.socket | None = None  # The connection of one that has asked for the lead.
         self.release_stood_in = False  # The owner clears it.
+        self.on_leave: Callable[[], None] | None = None  # Only an owner that sets it can be asked to leave.
         self._folder, self._hung_seconds, self._answer, self._called = folder, hung_seconds, answer, called
         self._listener: socket.socket | None = None
         self._loop = asyncio.get_running_loop()
@@ -168,7 +178,10 @@ class Server:
         if word in (_STANDBY, _RELEASE):
             self._standby_heard_at = self.clock()
         answer = self._answer()
-        if word == _TAKE and not (answer.starting or self.successor):
+        if word == _LEAVE and self.on_leave:
+            caller.send(_DONE)
+            self._loop.call_soon_threadsafe(self.on_leave)
+        elif word == _TAKE and not (answer.starting or self.successor):
             self.successor = caller.dup()
             self._loop.call_soon_threadsafe(self._called)
         elif word != _TAKE and self._pulse.is_alive(self.clock(), time.clock_gettime(self._loop_cpu)):

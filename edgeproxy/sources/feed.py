@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from edgeproxy.runtime.context import State
+from edgeproxy.runtime.errors import NoCacheError
 from edgeproxy.runtime.tasks import run_together
 from edgeproxy.sources.cache.keeper import CacheKeeper
 from edgeproxy.sources.cni_results import CniResults
@@ -36,6 +37,10 @@ class _Source(Protocol):
 
 def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
     """Each is imported only if it is chosen: memory and start time are tight."""
+    if context.config.standby:
+        from edgeproxy.sources.no_source import NoSource
+
+        return NoSource(context)
     if root := context.config.source.manifests:
         from edgeproxy.sources.manifests.source import ManifestSource
 
@@ -48,6 +53,7 @@ def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
 class Feed:
     def __init__(self, context: State, timings: Timings = DEFAULTS) -> None:
         self._store, self._freshness = context.store, Freshness()
+        self._cache_only = context.config.standby
         self._source = _source(context, self._freshness, timings)
         self._cache = CacheKeeper(context, self._freshness, self._source.ca_file, timings)
         self._cni_results = CniResults(context.config.cni_results, context.findings, timings.file_poll)
@@ -76,11 +82,13 @@ class Feed:
                     task.cancel()
                 await asyncio.wait([source, cache])
             self._cache.load_late()
+        if self._cache_only and not self._store.synced:
+            raise NoCacheError("the cache cannot be used")
         return await self._source.run()
 
     async def keep_cache(self) -> None:
         """Only the leader runs this. It writes what is pending when it is cancelled."""
-        await self._cache.run()
+        await (asyncio.Future() if self._cache_only else self._cache.run())
 
     def status(self) -> SourceStatus:
         fresh, source = self._freshness, self._source

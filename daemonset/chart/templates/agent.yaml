@@ -1,4 +1,5 @@
 {{- if not .Values.cleanup -}}
+{{- $standby := include "edgeproxy.standbyFolder" . -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,7 +22,8 @@ spec:
       labels:
         app.kubernetes.io/name: edgeproxy
         {{- include "edgeproxy.labels" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- $default := ternary (dict "kubectl.kubernetes.io/default-container" "edgeproxy") dict (ne $standby "") }}
+      {{- with merge dict (.Values.podAnnotations | default dict) $default }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -36,21 +38,10 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             {{- include "edgeproxy.args" . | nindent 12 }}
-          env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef: {fieldPath: spec.nodeName}
-            - name: EDGEPROXY_MEMORY_LIMIT
-              valueFrom:
-                resourceFieldRef: {resource: limits.memory, divisor: 1Mi}
-          {{- $capabilities := list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW" }}
-          {{- with .Values.dns }}
-          {{- if and .enabled (ne (include "edgeproxy.dnsKernel" .) "off") (not .conntrack) (not .logQueries) }}
-          {{- $capabilities = prepend $capabilities "BPF" }}
-          {{- end }}
-          {{- end }}
-          {{- include "edgeproxy.confined" $capabilities | nindent 10 }}
-          terminationMessagePolicy: FallbackToLogsOnError
+            {{- if $standby }}
+            - --standby-pod={{ include "edgeproxy.standbyDigest" . }}
+            {{- end }}
+          {{- include "edgeproxy.agentProcess" . | nindent 10 }}
           # Files, since an HTTP probe could be answered by the other pod of an upgrade.
           readinessProbe:
             exec:
@@ -68,34 +59,34 @@ spec:
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
-            {{- include "edgeproxy.hostMounts" . | nindent 12 }}
+            {{- include "edgeproxy.agentHostMounts" . | nindent 12 }}
             - {name: probes, mountPath: /run/edgeproxy}
-            {{- if .Values.cniResults }}
-            - {name: cni-results, mountPath: /var/lib/cni/results, readOnly: true}
-            {{- end }}
-            {{- if .Values.setSysctls }}
-            - {name: sysctls, mountPath: /run/sysctls}
-            {{- end }}
             {{- if or .Values.dns.records .Values.dns.hosts .Values.dns.groups }}
             - {name: dns-names, mountPath: /run/dns-names, readOnly: true}
             {{- end }}
             {{- if (.Values.dns.hostsFrom | default dict).configMap }}
             - {name: dns-hosts, mountPath: /run/dns-hosts, readOnly: true}
             {{- end }}
-            {{- if .Values.dns.resolvConf }}
-            - {name: resolver, mountPath: /run/resolver, readOnly: true}
-            {{- end }}
+        {{- if $standby }}
+        # Only this container can write to the kubelet's folder. It listens on nothing.
+        - {{ include "edgeproxy.standbyKeeper" (list . "install") | indent 10 | trim }}
+            - {name: probes, mountPath: /run/edgeproxy}
+          env:
+            - {name: DIGEST, value: {{ include "edgeproxy.standbyDigest" . | quote }}}
+            {{- /* The kubelet would expand $(NAME) here, and not in the static pod. */}}
+            - {name: MANIFEST, value: {{ include "edgeproxy.standbyManifest" . | replace "$" "$$" | toJson }}}
+          readinessProbe:
+            exec:
+              command: [test, -f, /run/edgeproxy/standby-installed]
+            periodSeconds: 10
+            timeoutSeconds: 10
+        {{- end }}
       volumes:
-        {{- include "edgeproxy.hostVolumes" . | nindent 8 }}
+        {{- include "edgeproxy.agentHostVolumes" . | nindent 8 }}
         - name: probes
           emptyDir: {medium: Memory, sizeLimit: 1Mi}
-        {{- with .Values.cniResults }}
-        - name: cni-results
-          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
-        {{- end }}
-        {{- if .Values.setSysctls }}
-        - name: sysctls
-          hostPath: {path: /proc/sys/net, type: Directory}
+        {{- if $standby }}
+        {{- include "edgeproxy.standbyVolume" . | nindent 8 }}
         {{- end }}
         {{- /* Optional, so that a missing ConfigMap never keeps a node's Services down. */}}
         {{- if or .Values.dns.records .Values.dns.hosts .Values.dns.groups }}
@@ -108,9 +99,5 @@ spec:
             name: {{ quote . }}
             optional: true
             items: [{key: {{ $.Values.dns.hostsFrom.key | default "hosts" | quote }}, path: hosts}]
-        {{- end }}
-        {{- with .Values.dns.resolvConf }}
-        - name: resolver
-          hostPath: {path: {{ dir . | quote }}, type: Directory}
         {{- end }}
 {{- end }}

@@ -31,6 +31,9 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             {{- include "edgeproxy.hostMounts" . | nindent 12 }}
+        {{- if include "edgeproxy.standbyFolder" . }}
+        - {{ include "edgeproxy.standbyKeeper" (list . "purge") | indent 10 | trim }}
+        {{- end }}
       containers:
         # A pod that is ready means a node that is clean.
         - name: done
@@ -40,4 +43,7 @@ spec:
           {{- include "edgeproxy.confined" list | nindent 10 }}
       volumes:
         {{- include "edgeproxy.hostVolumes" . | nindent 8 }}
+        {{- if include "edgeproxy.standbyFolder" . }}
+        {{- include "edgeproxy.standbyVolume" . | nindent 8 }}
+        {{- end }}
 {{- end }}

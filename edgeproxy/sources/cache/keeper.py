@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edgeproxy.cluster.records import KINDS, Key, Kind, Namespace, Record
+from edgeproxy.runtime.config import CACHE_FILE
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.sources.cache.file import CacheFile, Changes, DiskError, Header, UnusableError
 from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.timings import Timings
-
-FILE_NAME = "cache.db"
 
 log = logging.getLogger("edgeproxy")
 
@@ -34,7 +33,7 @@ class CacheKeeper:
     def __init__(self, context: State, freshness: Freshness, ca_file: Path | None, timings: Timings) -> None:
         self._timings = timings
         self._store, self._problems, self._freshness = context.store, context.problems, freshness
-        self._file, self._ca_file = CacheFile(context.config.state_dir / FILE_NAME), ca_file
+        self._file, self._ca_file = CacheFile(context.config.state_dir / CACHE_FILE), ca_file
         self._subject = str(self._file.path)
         self._wakeup = Wakeup()
         self._dirty: dict[Kind, dict[Key, Record | None]] | None = None  # None: compare every record.

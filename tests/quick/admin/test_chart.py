@@ -123,6 +123,8 @@ def test_each_value_reaches_its_flag():
         "cni_results",
         "sysctl_dir",
         "no_dns",
+        "standby",
+        "standby_pod",
         "wireguard",  # It cannot go with --no-proxy, so it has a test of its own.
         "rendezvous",
     }

@@ -1,0 +1,1 @@
+"""`--standby`: an agent that serves from the cache, and only while no other agent runs."""
