@@ -68,4 +68,4 @@ def _sleep(config: Config, reason: str, grace: float) -> NoReturn:
     for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
         with suppress(OSError):  # C libraries leave theirs to be inherited.
             os.set_inheritable(descriptor, descriptor <= 2)
-    os.execv("/bin/sh", command)
+    os.execv("/bin/sh", list(map(str, command)))
