@@ -27,6 +27,7 @@ _OWN_FILES = (
     f"{memory.FILE_NAME}*",
     "dns-answers*",
     "dns-site-names*",
+    "wireguard-peers*",  # The private key stays, since the Node still names it.
     GAVE_WAY_FILE,
     UNSWEPT_FILE,
 )

@@ -9,7 +9,19 @@ from edgeproxy import __version__
 from edgeproxy.runtime.errors import FatalError, UsageError
 
 # Each is the object of that name in `edgeproxy.cli.<name>`.
-COMMANDS = ("run", "demo", "status", "services", "explain", "doctor", "cleanup", "hub", "group", "kubeedge")
+COMMANDS = (
+    "run",
+    "demo",
+    "status",
+    "services",
+    "explain",
+    "doctor",
+    "cleanup",
+    "hub",
+    "group",
+    "kubeedge",
+    "wireguard",
+)
 
 
 class _LazyGroup(click.Group):

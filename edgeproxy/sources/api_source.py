@@ -1,7 +1,8 @@
 """Keeps the store equal to what an API server holds."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -12,7 +13,7 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.api.access import access_for
 from edgeproxy.sources.api.budget import Budget
 from edgeproxy.sources.api.client import Client
-from edgeproxy.sources.api.errors import SourceError
+from edgeproxy.sources.api.errors import SourceError, StatusError
 from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
 from edgeproxy.sources.api.node_rows import NodeRowReflector
@@ -29,12 +30,15 @@ from edgeproxy.sources.platforms.openyurt import YurtHubReflector
 from edgeproxy.sources.timings import Timings
 
 if TYPE_CHECKING:
+    from edgeproxy.sources.lookup import NodeLookup
     from edgeproxy.sources.platforms.kubeedge.source import MetaServerSource
 
 _CREATE_SECONDS = 10
 
 
 class ApiSource:
+    lookup: "NodeLookup | None" = None
+
     def __init__(self, context: State, freshness: Freshness, timings: Timings) -> None:
         self._context, self._freshness = context, freshness
         config, path = context.config.source, context.config.source.kubeconfig
@@ -50,13 +54,16 @@ class ApiSource:
         try:
             await retrying(self._link, self._detect_platform)
             if self.platform == KUBEEDGE:
-                return await self._meta_server().run()
+                source = self._meta_server()
+                return await run_together(
+                    {"MetaServer": source.run(), **self._lookups(source.node_reflector)}
+                )
             nodes = NodeWatches(self._context, self._link.status, self._watch, self.platform == KUBERNETES)
             gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: open_gate}
             jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
             if self.platform == OPENYURT:
                 jobs["watch the cloud link"] = CloudLink(self._link).run()
-            await run_together({"watch Node": nodes.run(), **jobs})
+            await run_together({"watch Node": nodes.run(), **jobs, **self._lookups(self._watch)})
         finally:
             self._link.client.close()
 
@@ -85,6 +92,25 @@ class ApiSource:
             return False
         return True
 
+    async def patch(self, path: str, body: object) -> str:
+        client, content = self._link.client, msgspec.json.encode(body)
+        try:
+            async with client.request(path, {}, post=content, method="PATCH") as reply:
+                await client.read_some(reply, limits.OBJECT_BYTES)
+        except StatusError as error:
+            return f"the API server answers {error.code}: {error.message[:300]}"
+        except SourceError as error:
+            return str(error)
+        return ""
+
+    def _lookups(self, reflector: Callable[[Query, Sink], Reflector]) -> dict[str, Coroutine[Any, Any, None]]:
+        if not self.lookup:
+            return {}
+        from edgeproxy.sources.api.lookups import serve_lookup
+
+        name = self._context.config.node_name
+        return {"look up Nodes": serve_lookup(self.lookup, name, self._link.status, reflector)}
+
     async def _detect_platform(self) -> None:
         self.platform = await detect_platform(self._link.client, self.platform)
 
@@ -97,7 +123,7 @@ class ApiSource:
     def _watch(self, query: Query, sink: Sink) -> Reflector:
         if self.platform == OPENYURT:
             return YurtHubReflector(self._link, query, sink)
-        return (NodeRowReflector if query.known_label else Reflector)(self._link, query, sink)
+        return (NodeRowReflector if query.rows else Reflector)(self._link, query, sink)
 
     def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
         return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))

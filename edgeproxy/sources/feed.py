@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
@@ -13,6 +13,9 @@ from edgeproxy.sources.cache.keeper import CacheKeeper
 from edgeproxy.sources.cni_results import CniResults
 from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.timings import DEFAULTS, Timings
+
+if TYPE_CHECKING:
+    from edgeproxy.sources.lookup import NodeLookup
 
 
 class SourceStatus(Struct, frozen=True):
@@ -29,10 +32,12 @@ class _Source(Protocol):
     description: str
     platform: str
     ca_file: Path | None
+    lookup: "NodeLookup | None"
 
     async def run(self) -> None: ...
     async def read_once(self) -> None: ...
     async def create(self, path: str, body: object) -> bool: ...
+    async def patch(self, path: str, body: object) -> str: ...
 
 
 def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
@@ -57,6 +62,10 @@ class Feed:
         self._source = _source(context, self._freshness, timings)
         self._cache = CacheKeeper(context, self._freshness, self._source.ca_file, timings)
         self._cni_results = CniResults(context.config.cni_results, context.findings, timings.file_poll)
+        if context.config.wireguard.enabled:
+            from edgeproxy.sources.lookup import NodeLookup
+
+            self.lookup = self._source.lookup = NodeLookup()
 
     def load_cache(self) -> bool:
         """Fill the store from disk, and say whether that worked."""
@@ -104,6 +113,10 @@ class Feed:
     async def create(self, path: str, body: dict[str, Any]) -> bool:
         """POST an object, once, and say whether it was taken."""
         return await self._source.create(path, body)
+
+    async def patch(self, path: str, body: dict[str, Any]) -> str:
+        """Send a merge patch, once. Return why it was not taken, or "" if it was."""
+        return await self._source.patch(path, body)
 
 
 async def read_once(context: State) -> None:

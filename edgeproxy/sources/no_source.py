@@ -2,13 +2,18 @@
 
 import asyncio
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgeproxy.runtime.context import State
+
+if TYPE_CHECKING:
+    from edgeproxy.sources.lookup import NodeLookup
 
 
 class NoSource:
     description = "none: this is the standby"
     ca_file: Path | None = None
+    lookup: "NodeLookup | None" = None
 
     def __init__(self, context: State) -> None:
         self.platform = context.config.source.platform
@@ -21,3 +26,6 @@ class NoSource:
 
     async def create(self, path: str, body: object) -> bool:
         return False
+
+    async def patch(self, path: str, body: object) -> str:
+        return "a standby has no credentials"

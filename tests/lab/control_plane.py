@@ -212,7 +212,8 @@ class ControlPlane:
 def path_of(manifest: Manifest) -> str:
     kind, metadata = manifest["kind"], manifest["metadata"]
     plural = "endpoints" if kind == "Endpoints" else kind.lower() + ("es" if kind.endswith("s") else "s")
-    cluster_scoped = kind in _CLUSTER_SCOPED or kind.startswith("Cluster")
+    plural = plural.replace("policys", "policies")
+    cluster_scoped = kind in _CLUSTER_SCOPED or kind.startswith(("Cluster", "Validating"))
     within = "" if cluster_scoped else f"/namespaces/{metadata.get('namespace', 'default')}"
     return f"{_prefix(manifest['apiVersion'])}{within}/{plural}/{metadata['name']}"
 

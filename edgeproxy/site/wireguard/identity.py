@@ -14,7 +14,6 @@ from ipaddress import IPv4Address
 from msgspec import Struct
 
 MAX_NUMBER = (1 << 24) - 2  # A range's first and last addresses are not used.
-MAX_RENDEZVOUS = 6  # Their ranges end before 255.0.0.0/8, which has the broadcast address.
 OVERLAY_RANGE = "248.0.0.0/5"
 END_RANGE = "248.0.0.0/8"
 

@@ -43,12 +43,14 @@ def ensure_key(path: Path) -> str:
         with suppress(FileExistsError):  # Another process was quicker, and its key stands.
             _write(path, _wg("genkey").encode(), replace=False)
     with path.open("rb") as file:
-        private = file.read(_MAX_KEY_BYTES).decode(errors="replace").strip()
+        content = file.read(_MAX_KEY_BYTES)
         if os.fstat(file.fileno()).st_mode & 0o077:
             os.fchmod(file.fileno(), 0o600)
-    if not is_key(private):
+    if not is_key(private := content.decode("utf-8-sig", errors="replace").strip()):
         # A new key would need an administrator's acceptance, and a backup may still have this one.
         raise OSError(f"{path} is not a WireGuard key: restore it, or delete it and accept the new key")
+    if not content.startswith(private.encode()):  # An editor has put something first, which `wg` refuses.
+        _write(path, f"{private}\n".encode(), replace=True)
     return _wg("pubkey", private).strip()
 
 
@@ -69,6 +71,14 @@ def load(state_dir: Path, node: str) -> Saved:
     if saved.number not in numbers_for(node) or not all(map(is_sound, peers)):
         raise OSError("it is damaged")
     return saved
+
+
+def number_in(state_dir: Path, node: str) -> int:
+    """The number that the agent last had, or else the one that it tries first."""
+    try:
+        return load(state_dir, node).number
+    except OSError:
+        return numbers_for(node)[0]
 
 
 def save(state_dir: Path, saved: Saved) -> None:

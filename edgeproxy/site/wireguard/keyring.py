@@ -21,29 +21,14 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
 
-from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
+from edgeproxy.site.wireguard import faults
+from edgeproxy.site.wireguard.faults import KeyFault
 from edgeproxy.site.wireguard.identity import Identity, is_sound
 from edgeproxy.site.wireguard.publication import publication_of
 
 MAX_CALLERS = 5000  # The most nodes that Kubernetes supports.
-MAX_IDLE_PINS = 1000  # Of nodes that are no longer peers. The longest idle go first.
-
-KEY_MISSING = "WireGuardKeyMissing"
-KEY_CHANGED = "WireGuardKeyChanged"
-KEY_UNREADABLE = "WireGuardKeyUnreadable"
-KEY_SHARED = "WireGuardKeyShared"
-KEY_NOT_LOOKED_UP = "WireGuardKeyNotLookedUp"
-NUMBER_CONTESTED = "WireGuardNumberContested"
-
-
-class KeyFault(Struct, frozen=True):
-    reason: str  # One CamelCase word, as in a Problem.
-    cause: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.cause}; {self.remedy}"
+MAX_IDLE_PINS = 5000  # Of nodes that are no longer peers. The longest idle go first.
 
 
 class Pin(Struct, frozen=True, gc=False):
@@ -70,6 +55,10 @@ class Keyring:
         if name in self.callers:
             self.callers[name] = None
 
+    def holders(self) -> set[str]:
+        """The nodes whose pins are in force."""
+        return {name for name, pin in self.pins.items() if not pin.revoked}
+
     def introduce(self, caller: Identity) -> None:
         if is_sound(caller) and (caller.node in self.callers or len(self.callers) < MAX_CALLERS):
             known = caller.node in self._read or caller.node in self.pins
@@ -86,7 +75,7 @@ class Keyring:
         self.faults = {name: fault for name in peers if (fault := self._read.get(name))}
         self._admit(claims, own)
         for name in peers - self.believed.keys() - self.faults.keys():
-            self.faults[name] = _missing(name) if name in self.pins else _not_looked_up(name)
+            self.faults[name] = faults.missing(name) if name in self.pins else faults.not_looked_up(name)
 
     def _claim(self, name: str, wanted: bool) -> Identity | None:
         if pin := self.pins.get(name):
@@ -99,9 +88,9 @@ class Keyring:
         self.believed = {}
         for claim in claims:
             if holder := by_key.get(claim.public_key):
-                self.faults[claim.node] = _shared(claim.node, holder.node)
+                self.faults[claim.node] = faults.shared(claim.node, holder.node)
             elif holder := by_number.get(claim.number):
-                self.faults[claim.node] = contested(claim.node, holder.node)
+                self.faults[claim.node] = faults.contested(claim.node, holder.node)
             else:
                 self.believed[claim.node] = by_number[claim.number] = by_key[claim.public_key] = claim
         self.by_number = by_number
@@ -118,50 +107,14 @@ def judge(name: str, node: Node | None, pin: Pin | None) -> tuple[Pin | None, Ke
     try:
         shown = publication_of(node) if node else None
     except ValueError as error:
-        cause = f"the annotation {names.WIREGUARD} of Node {name} {error}"
-        return revoked, KeyFault(KEY_UNREADABLE, cause, _SEE_THE_NODE)
+        return revoked, faults.unreadable(name, str(error))
     if node is None or shown is None:
-        return revoked, _missing(name)
+        return revoked, faults.missing(name)
     accepted = node.wireguard_accepted.strip()
     pinned = pin.key if pin and pin.uid == node.uid else accepted or shown.first_key
     if shown.key in (pinned, accepted):
         return Pin(node.uid, shown.number, shown.key), None
     if pin and pin.uid == node.uid:
         # Whoever changed the key must not be able to move the true node's addresses.
-        return structs.replace(pin, revoked=False), changed(name, shown.key)
-    return revoked, changed(name, shown.key)
-
-
-_SEE_THE_NODE = "run `edgeproxy doctor` on that node"
-
-
-def changed(name: str, key: str) -> KeyFault:
-    return KeyFault(
-        KEY_CHANGED,
-        f"the key of Node {name} has changed to {key}, which is not believed",
-        "if `edgeproxy wireguard key` on that node prints the same key, run"
-        f" `kubectl edgeproxy wireguard accept {name} {key}`",
-    )
-
-
-def contested(name: str, holder: str) -> KeyFault:
-    cause = f"Node {name} has the same WireGuard number as Node {holder}"
-    return KeyFault(NUMBER_CONTESTED, cause, "the one whose name sorts last takes another once it is online")
-
-
-def _missing(name: str) -> KeyFault:
-    cause = f"Node {name} has published no WireGuard key, or does not exist"
-    return KeyFault(KEY_MISSING, cause, f"see that its agent has --wireguard, and {_SEE_THE_NODE}")
-
-
-def _not_looked_up(name: str) -> KeyFault:
-    cause = f"the key of Node {name} has not been read from the cluster yet"
-    return KeyFault(KEY_NOT_LOOKED_UP, cause, "a new peer needs the API server once")
-
-
-def _shared(name: str, holder: str) -> KeyFault:
-    return KeyFault(
-        KEY_SHARED,
-        f"Node {name} shows the same key as Node {holder}",
-        "delete the key file of the node that has the copy, restart its agent, and accept its new key",
-    )
+        return structs.replace(pin, revoked=False), faults.changed(name, shown.key)
+    return revoked, faults.changed(name, shown.key)

@@ -8,6 +8,7 @@ The chart's admission policy holds the first annotation's last word fixed. So ev
 seen this Node can tell that its key has changed.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -37,6 +38,25 @@ def publication_of(node: Node) -> Publication | None:
     if words[0] not in map(str, numbers_for(node.name)):
         raise ValueError("has a number that does not go with the Node's name")
     return Publication(int(words[0]), words[1], words[-1])
+
+
+def shown_by(node: Node | None) -> Publication | None:
+    """None also if it cannot be read."""
+    try:
+        return publication_of(node) if node else None
+    except ValueError:
+        return None
+
+
+def number_for(own: Node, others: Iterable[Node]) -> int:
+    """A newcomer takes a free number. If two took one at once, the name that sorts first keeps it."""
+    held = [
+        (shown.number, node.name) for node in others if node.name != own.name and (shown := shown_by(node))
+    ]
+    if (ours := shown_by(own)) and not any(each == ours.number and name < own.name for each, name in held):
+        return ours.number
+    choices, taken = numbers_for(own.name), {number for number, _ in held}
+    return next((number for number in choices if number not in taken), choices[0])
 
 
 def publication_for(own: Identity, node: Node | None) -> Publication:

@@ -53,6 +53,7 @@ class Client:
         accept: str = JSON,
         post: bytes = b"",
         product: str = PRODUCT,
+        method: str = "",
     ) -> AsyncIterator[Connection]:
         """Gives the connection, from which to read a successful reply. Raises SourceError."""
         credentials = await self.access.credentials()
@@ -69,7 +70,7 @@ class Client:
             if not reused and credentials.tls and connection.server.startswith("https:"):
                 await connection.start_tls(credentials.tls, credentials.server_name, self.timings.reply)
             code = await connection.request(
-                "POST" if post else "GET", target, headers, post, self.timings.reply
+                method or ("POST" if post else "GET"), target, headers, post, self.timings.reply
             )
             if not 200 <= code < 300:
                 status = _status(await self.read_some(connection, limits.ERROR_BYTES))

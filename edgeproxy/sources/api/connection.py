@@ -86,7 +86,8 @@ class Connection:
         url = urlsplit(self.server)
         fields = [("Host", url.netloc.rpartition("@")[2]), *headers.items()]
         if body:
-            fields += [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+            kind = "merge-patch+json" if method == "PATCH" else "json"
+            fields += [("Content-Type", f"application/{kind}"), ("Content-Length", str(len(body)))]
         try:
             events = (h11.Request(method=method, target=url.path + target, headers=fields), h11.Data(body))
             self._writer.write(

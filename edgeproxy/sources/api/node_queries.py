@@ -42,7 +42,7 @@ def tiers_asked_by(record: Record | None, policy: Policy) -> frozenset[Tier]:
 
 def queries_for(own: Node, tiers: Iterable[Tier], policy: Policy, everyone: bool) -> list[Query]:
     """For the other Nodes. `everyone` asks for all, with addresses."""
-    others = f"metadata.name!={escaped(own.name)}"
+    others = all_but(own.name)
     if everyone:
         return [Query(NODES, fields=others)]
     group = group_of(own.labels, policy.group_labels)
@@ -75,7 +75,23 @@ def as_rows(queries: list[Query], own: Node, policy: Policy) -> list[Query]:
         return queries
     first = queries[0]
     marked = (Query(NODES, f"{first.labels},{mark}=true", first.fields, True) for mark in _PEER_MARKS)
-    return [*queries[1:], *marked, structs.replace(first, known_label=(key, group))]
+    return [*queries[1:], *marked, structs.replace(first, rows=True, known_label=(key, group))]
+
+
+def every_address(own: Node) -> Query:
+    """Every other Node as a row: its address, and none of its labels."""
+    return Query(NODES, fields=all_but(own.name), rows=True)
+
+
+def fellow_ungrouped(own: Node, policy: Policy, addresses: bool) -> list[Query]:
+    """The other Nodes in no group, if this one is in none."""
+    if group_of(own.labels, policy.group_labels):
+        return []
+    return [Query(NODES, each, all_but(own.name), not addresses) for each in _ungrouped(policy.group_labels)]
+
+
+def all_but(name: str) -> str:
+    return f"metadata.name!={escaped(name)}"
 
 
 def queries_for_changes(query: Query, members: Collection[Node]) -> list[Query]:

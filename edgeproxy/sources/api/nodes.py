@@ -14,8 +14,14 @@ from msgspec import structs
 from edgeproxy.cluster.records import Key, Namespace, Node, Record, Service
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
-from edgeproxy.scope.tiers import Tier
-from edgeproxy.sources.api.node_queries import as_rows, queries_for, tiers_asked_by
+from edgeproxy.scope.tiers import UNGROUPED, Tier
+from edgeproxy.sources.api.node_queries import (
+    as_rows,
+    every_address,
+    fellow_ungrouped,
+    queries_for,
+    tiers_asked_by,
+)
 from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.reflector import Reflector, Sink
 from edgeproxy.sources.api.sync_status import SyncStatus
@@ -23,7 +29,7 @@ from edgeproxy.sources.decode import NODES, Item
 from edgeproxy.sources.pacing import Pacer
 
 
-class _Selection:
+class Selection:
     """The Nodes that one query matches."""
 
     def __init__(
@@ -32,7 +38,7 @@ class _Selection:
         self.nodes: dict[Key, Node] = {}
         self.listed = False
         self._stored, self._changed = stored, changed
-        self._labels = dict([query.known_label]) if query.known_label else None
+        self._labels = dict([query.known_label]) if query.known_label else {} if query.rows else None
 
     def records_of(self, key: Key) -> tuple[Record, ...]:
         return (self.nodes[key],) if key in self.nodes else ()
@@ -55,8 +61,10 @@ class _Selection:
     def _node_of(self, item: Item) -> Node | None:
         if not (item.records and isinstance(node := item.records[0], Node)):
             return None
+        if self._labels is None:
+            return node
         # A watch on rows would not keep the other fields current, so they are dropped.
-        return Node(node.name, node.uid, self._labels, node.addresses) if self._labels else node
+        return Node(node.name, node.uid, self._labels, node.addresses)
 
     def delete(self, item: Item) -> None:
         held = self.nodes.get(item.key)
@@ -80,8 +88,8 @@ class NodeWatches:
         self._own_key = ("", self._config.node_name)
         self._wakeup = Wakeup()
         self._own_query = query_by_key(NODES, self._own_key)
-        self._own = _Selection(self._own_query, self._store.nodes, self._wakeup)
-        self._watches: dict[Query, tuple[_Selection, asyncio.Task[None]]] = {}
+        self._own = Selection(self._own_query, self._store.nodes, self._wakeup)
+        self._watches: dict[Query, tuple[Selection, asyncio.Task[None]]] = {}
         self._dirty: set[Key] = set(self._store.nodes)
         self._asked: Counter[Tier] = Counter()  # By objects in the store, and by those that wait at the gate.
         self._served: set[Tier] = set()
@@ -142,20 +150,31 @@ class NodeWatches:
             self._dirty.add(key)
         self._wakeup()
 
+    def _queries(self, here: Node, asked: set[Tier]) -> list[Query]:
+        policy, mode = self._config.policy, self._config.wireguard.mode
+        unrouted = self._config.proxy.pod_network == "unrouted"
+        # Any node may send a plain hop here, and needs an answer. Under WireGuard only the group does.
+        everyone = unrouted and mode == "off"
+        # A Node without labels would seem to be in no group.
+        whole = everyone and (not self._rows or UNGROUPED in asked)
+        queries = queries_for(here, asked, policy, whole)
+        if self._rows and not whole:
+            queries = as_rows(queries, here, policy) + [every_address(here)] * everyone
+        if mode == "between-groups":
+            queries += [each for each in fellow_ungrouped(here, policy, unrouted) if each not in queries]
+        return queries
+
     async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
         own = self._own.nodes.get(self._own_key) or self._store.own_node
         missing = "the cluster has no such Node; check --node-name"
         subject = f"Node {self._config.node_name}"
         self._problems.set("NodeNotFound", subject, None if self._own.nodes else missing)
-        asked, everyone = set(self._asked), self._config.proxy.pod_network == "unrouted"
-        here = own or Node(self._config.node_name)
-        wanted = queries_for(here, asked, self._config.policy, everyone)
-        if self._rows:
-            wanted = as_rows(wanted, here, self._config.policy)
+        asked = set(self._asked)
+        wanted = self._queries(own or Node(self._config.node_name), asked)
         for query in wanted:
             if query not in self._watches:
                 self._status.behind(self)
-                selection = _Selection(query, self._store.nodes, self._node_changed)
+                selection = Selection(query, self._store.nodes, self._node_changed)
                 job = self._reflector(query, selection).run()
                 self._watches[query] = selection, tasks.create_task(job, name=f"watch Nodes {query.labels}")
         selections = [self._watches[query][0] for query in wanted]

@@ -14,7 +14,8 @@ class Query(Struct, frozen=True):
     labels: str = ""
     fields: str = ""
     metadata_only: bool = False
-    # For a watch whose events have no labels: the label that the selector shows each of its Nodes to have.
+    rows: bool = False  # Watch Nodes as table rows, which have no labels.
+    # With `rows`: the label that the selector shows each of its Nodes to have.
     known_label: tuple[str, str] | None = None
     product: str = PRODUCT
 

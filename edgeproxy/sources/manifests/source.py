@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgeproxy.cluster.records import KINDS
 from edgeproxy.runtime.context import State
@@ -11,12 +12,16 @@ from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.manifests.errors import ManifestError
 from edgeproxy.sources.manifests.folder import Content, Folder, Listing, list_files
 
+if TYPE_CHECKING:
+    from edgeproxy.sources.lookup import NodeLookup
+
 _CHANGES_AT_ONCE = 200  # An edit up to this size is one change. A larger one must not hold up DNS.
 
 
 class ManifestSource:
     platform = "manifests"
     ca_file: Path | None = None
+    lookup: "NodeLookup | None" = None
 
     def __init__(self, context: State, freshness: Freshness, root: Path, poll_seconds: float) -> None:
         self.description = f"manifests in {root}"
@@ -55,12 +60,18 @@ class ManifestSource:
     async def create(self, path: str, body: object) -> bool:
         return False
 
+    async def patch(self, path: str, body: object) -> str:
+        return "the agent does not write to manifests"
+
     async def _load(self, listing: Listing) -> None:
         self._freshness.heard()
         if listing != self._listing:
             before = {kind: dict(self._store.table(kind)) for kind in KINDS}
             await self._apply(await asyncio.to_thread(self._folder.read, listing, before))
             self._listing = listing
+            if self.lookup:
+                self.lookup.everything = dict(self._store.nodes)
+                self.lookup.on_answer()
         self._freshness.caught_up()
 
     async def _apply(self, content: Content) -> None:

@@ -74,7 +74,13 @@ class KubeEdgeCloud(ControlPlane):
 
     def allows(self, user, verb, group, resource, groups=()):
         review = {"user": user, "groups": list(groups)}
-        review["resourceAttributes"] = {"verb": verb, "group": group, "resource": resource}
+        resource, _, part = resource.partition("/")
+        review["resourceAttributes"] = {
+            "verb": verb,
+            "group": group,
+            "resource": resource,
+            "subresource": part,
+        }
         connection = self.connect()
         try:
             path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"

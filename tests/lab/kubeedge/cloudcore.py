@@ -94,8 +94,11 @@ class CloudCore:
                 "Impersonate-User": f"system:node:{self._node_name}",
                 "Impersonate-Group": "system:nodes",
             }
+        if verb == "patch":
+            headers["Content-Type"] = "application/merge-patch+json"
         with self._one_request:
-            self._connection.request("POST" if body else "GET", path, body, headers)
+            method = {"create": "POST", "patch": "PATCH"}.get(verb, "GET")
+            self._connection.request(method, path, body, headers)
             reply = self._connection.getresponse()
             content = json.loads(reply.read())
         if reply.status == 200 and verb == "list":

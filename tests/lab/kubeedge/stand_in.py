@@ -103,6 +103,8 @@ class StandIn:
         is_get = len(parts) > 4 and parts[-4] == "namespaces"
         plural = parts[-2] if is_get else parts[-1]
         verb = "create" if request.body else "get" if is_get else "watch" if request.is_watch else "list"
+        if request.command == "PATCH":
+            verb, plural = "patch", f"{parts[3]}/{parts[5]}"
         if self._checks_tokens and (status := self._refusal(request, verb, parts, plural)):
             request.fail(status, message=f'User "{_AGENT}" cannot {verb} resource "{plural}"')
         elif verb == "watch":

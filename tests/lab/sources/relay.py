@@ -41,7 +41,7 @@ class Request(BaseHTTPRequestHandler):
         finally:
             relay.open.discard(self)
 
-    do_POST = do_GET  # noqa: N815
+    do_POST = do_PATCH = do_GET  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -4,11 +4,12 @@ import time
 
 from edgeproxy.cluster import names
 from edgeproxy.lab import objects
-from edgeproxy.runtime.config import ProxyConfig
+from edgeproxy.runtime.config import ProxyConfig, WireGuardConfig
 from tests.lab.sources.examples import slice_on
 from tests.lab.sources.running import source_of
 
 NEAR, FAR, LONE = "10.244.1.1", "10.244.2.1", "10.244.3.1"
+UNROUTED = ProxyConfig(pod_network="unrouted")
 
 
 def node(name, group="", labels=None):
@@ -77,11 +78,39 @@ def test_kubeedge_topology_on_a_node_in_no_group_finds_the_other_such_nodes(api,
     feed.wait_endpoints("web", {LONE, FAR})
 
 
-def test_an_unrouted_pod_network_needs_every_address(api, start_feed):
+def test_an_unrouted_pod_network_needs_every_address_and_no_more(api, relay, start_feed):
     three_sites(api)
-    feed = start_feed(api.netns, source_of(api), proxy=ProxyConfig(pod_network="unrouted")).wait_connected()
+    api.apply(objects.service("web", scope="group:plant"))
+    feed = start_feed(api.netns, relay.source, proxy=UNROUTED).wait_connected()
     assert feed.node_names() == {"here", "near", "far", "lone"}
     assert all(each.addresses for each in feed.store.nodes.values())
+    assert feed.views["web"] == [{FAR}]
+    before = relay.received["nodes"]
+    for _ in range(20):
+        report_status(api, "lone")
+    api.delete(node("near"))
+    feed.wait(lambda: "near" not in feed.node_names(), "the event that follows them")
+    assert relay.received["nodes"] - before < 22 * 600 + 4000  # The first rows come with their columns.
+    report_status(api, "lone", addresses=[{"type": "InternalIP", "address": "192.168.1.50"}])
+    feed.wait(lambda: feed.store.node("lone").addresses == ("192.168.1.50",), "its new address")
+
+
+def test_unrouted_nodes_that_are_known_only_by_address_do_not_pass_for_ungrouped(api, start_feed):
+    three_sites(api, group="")
+    feed = start_feed(api.netns, source_of(api), proxy=UNROUTED).wait_connected()
+    api.apply(objects.service("web", annotations={names.KUBEEDGE_TOPOLOGY: "range-nodegroup"}))
+    feed.wait_endpoints("web", {LONE})
+    assert feed.views["web"] == [{LONE}]
+
+
+def test_under_wireguard_an_unrouted_node_knows_only_its_group(api, start_feed):
+    three_sites(api)
+    wireguard = WireGuardConfig("between-groups")
+    feed = start_feed(api.netns, source_of(api), proxy=UNROUTED, wireguard=wireguard).wait_connected()
+    assert feed.node_names() == {"here", "near"}
+    api.apply(node("here"))  # Nodes in no group count as one.
+    feed.wait(lambda: feed.node_names() == {"here", "lone"}, "the other ungrouped Node")
+    assert feed.store.node("lone").addresses
 
 
 def test_this_node_keeps_its_group_when_it_vanishes(api, start_feed):

@@ -46,9 +46,7 @@ class MetaServerSource:
         self._store, self._status = context.store, link.status
         self._timings = link.timings
         self._cloud = Cloud(link)
-        self._nodes = NodeWatches(
-            context, link.status, self._node_reflector, False, self._before_nodes_change
-        )
+        self._nodes = NodeWatches(context, link.status, self.node_reflector, False, self._before_nodes_change)
         self._slices = SliceMirror(self._cloud, self._store, StoreSink(self._store, EndpointSlice, open_gate))
         self._failures = 0
 
@@ -139,7 +137,7 @@ class MetaServerSource:
             task.cancel()
         return new
 
-    def _node_reflector(self, query: Query, sink: Sink) -> Reflector:
+    def node_reflector(self, query: Query, sink: Sink) -> Reflector:
         if query == query_by_key(NODES, ("", self._store.node_name)):
             return OwnNodeReflector(self._cloud, query, sink)
         return NodePoller(self._cloud, query, sink, self._store)
