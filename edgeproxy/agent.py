@@ -43,6 +43,7 @@ class Agent:
             self.host,
             self.dataplane.progress,
             lambda: self.feed.status().reconnected_at,
+            connected=self._online,
         )
         self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.kernel_dns, self.site.status)
         candidate = handover.Candidate(
@@ -63,7 +64,7 @@ class Agent:
             self.dataplane.dns.on_other_server = self.dns.leave_port_53
         jobs = {
             "source": self._follow_source(),
-            "view": keep_fresh(self.context.view),
+            "view": self._keep_view(),
             "host": self.host.run(),
             "handover": self.handover.run(),
             "start-up": self._start_up(probation.Timings()),
@@ -76,6 +77,10 @@ class Agent:
             self.context.sockets.close()  # DNS sends its last replies through its own duplicates of these.
             if self.dns:
                 await self.dns.close()
+
+    async def _keep_view(self) -> None:
+        await self.site.recall()
+        await keep_fresh(self.context.view)
 
     async def _write(self) -> None:
         # The site stops last, so that its gateway addresses stay however long the others take.

@@ -5,7 +5,7 @@ from typing import Any
 
 from edgeproxy.admin.reports import FindingReport
 from edgeproxy.cluster.records import Key
-from edgeproxy.scope.findings import Fact, Findings
+from edgeproxy.scope.findings import GONE, Fact, Findings, Listing
 from edgeproxy.scope.view import ViewReader
 
 
@@ -36,6 +36,16 @@ def bearing_on(view: ViewReader, service: Key, now: float) -> Iterator[FindingRe
         pod = found.pod_addresses.get((service[0], each.pod))
         if pod and each.node == view.store.node_name and each.address not in pod.value:
             yield report(f"Pod {each.pod}", f"is at {' and '.join(pod.value)}", pod)
+    for node, fact in sorted(found.corrections.items()):
+        listed = {Listing(service[0], each.pod, each.address) for each in endpoints if each.node == node}
+        corrected = sorted(listed.intersection(fact.value.addresses))
+        if corrected and fact.value.doubted:
+            yield report(f"Node {node}", "may have rebooted, and has not said where its pods are", fact)
+            continue
+        for listing in corrected:
+            address = fact.value.addresses[listing]
+            finding = f"is gone from {listing.address}" if address == GONE else f"is at {address}"
+            yield report(f"Pod {listing.pod} on {node}", finding, fact)
     if probes := found.probes.get(service):
         for (node, address), ports in sorted(probes.value.dead_ports.items()):
             numbers = ", ".join(map(str, sorted(ports)))

@@ -8,7 +8,7 @@ from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
 from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
-from edgeproxy.scope.findings import EndpointId
+from edgeproxy.scope.findings import GONE
 from edgeproxy.scope.tiers import Place, Reach
 from edgeproxy.scope.view import ViewReader
 
@@ -36,11 +36,11 @@ def judge_endpoints(
     If the Service has frontends, their targets decide: traffic policies and hints apply after the scope.
     """
     judge = _Judge(view, scoped, frontends)
-    verdicts: dict[EndpointId, EndpointVerdict] = {}
+    verdicts: dict[tuple[str, str, str], EndpointVerdict] = {}
     for owner in view.store.slices_of(scoped.service.key):
         for endpoint in owner.endpoints:
             verdict = judge.verdict(owner, endpoint)
-            identity = (endpoint.node, verdict.address)
+            identity = (endpoint.node, verdict.address, endpoint.pod)
             if verdict.kept or identity not in verdicts:
                 verdicts[identity] = verdict
     return list(verdicts.values())
@@ -66,6 +66,9 @@ class _Judge:
         tier = view.tier_of(tiers, place)
         dead, dead_ports = view.findings.latest.failures(owner, endpoint)
         objection = _outside_scope(place) if tier is None else self._objection(endpoint, tier, dead)
+        moved_to = view.findings.latest.present_address(owner, listed, view.store.node_name)
+        if tier is not None and moved_to == GONE and is_usable(listed):
+            objection = self._why_gone(listed.node)
         kept, reason = self._after_policies(owner, endpoint, objection, admitted=tier is not None)
         notes = [reason]
         if kept and dead:
@@ -86,6 +89,14 @@ class _Judge:
             "; ".join(notes),
             path_to(view.findings.latest, endpoint.node),
         )
+
+    def _why_gone(self, node: str) -> str:
+        found = self._view.findings.latest
+        if not (node in found.corrections and found.corrections[node].value.doubted):
+            return "its pod is gone"
+        if found.is_dead(node):
+            return "its node does not answer probes"
+        return "its node may have rebooted, and has not said where its pods are"
 
     def _objection(self, endpoint: Endpoint, tier: int, dead: bool) -> str | None:
         if not is_usable(endpoint):

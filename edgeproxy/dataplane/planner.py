@@ -21,6 +21,7 @@ from edgeproxy.dataplane.targets import Selector
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.problems import ObjectRef
 from edgeproxy.scope.choice import ScopedService
+from edgeproxy.scope.findings import Findings, recorrected
 
 # Work is counted in units of one endpoint, which takes about a microsecond. `plan` pauses after _STEP_COST.
 _FRONTEND_COST, _CLAIM_COST, _STEP_COST = 20, 7, 3000
@@ -38,6 +39,8 @@ class Planner:
         self._selectors: dict[Key, Selector] = {}  # Only of Services that are large enough to be worth it.
         self._started_at = time.time()
         self._triggers: dict[Key, float] = {}  # When each Service's endpoints changed in the cloud.
+        self._recorrected: set[Key] = set()
+        context.findings.observers.append(self._note_corrections)
         context.view.observers.append(self._service_changed)
         context.view.on_settled.append(on_change)
         context.store.observers.append(self._note_trigger)
@@ -117,6 +120,14 @@ class Planner:
         times = [at for key, at in self._triggers.items() if key not in self.dirty]
         self._triggers = {key: at for key, at in self._triggers.items() if key in self.dirty}
         return times
+
+    def take_recorrected(self) -> list[Vip]:
+        """The VIPs, planned by now, of the Services with a pod that was found to have moved or gone."""
+        planned, self._recorrected = self._recorrected - self.dirty, self._recorrected & self.dirty
+        return [frontend.vip for key in planned for frontend in self.claims.held_by(key)]
+
+    def _note_corrections(self, old: Findings, new: Findings) -> None:
+        self._recorrected.update(owner.service_key for owner in recorrected(old, new, self._context.store))
 
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         if scoped := new or old:

@@ -81,6 +81,8 @@ class Sync:
         self._behind_since: float | None = None  # On the loop's clock.
         # Planned, but not yet given to a writer. If a write never begins, they wait here for the next turn.
         self._changes: list[tuple[Family, Mapping[Vip, Frontend | None]]] = []
+        # Their TCP flows are swept too: a SYN that is being repeated would reach the address's next pod.
+        self._recorrected: set[Vip] = set()
 
     @property
     def phase(self) -> Phase:
@@ -146,6 +148,7 @@ class Sync:
         for _ in planner.plan() if phase is not Phase.WAITING else ():
             await asyncio.sleep(0)
         triggers = planner.take_trigger_times() if self._context.view.settled else []
+        self._recorrected.update(planner.take_recorrected() if self._context.view.settled else ())
         checks = dict(planner.checks)
         rules = self._node.wanted(checks)
 
@@ -158,6 +161,9 @@ class Sync:
         finally:
             for writer in self.writers.values():
                 self._sweeper.check(writer.take_unswept())
+        written = {vip for vip in self._recorrected if vip.family not in failures}
+        self._sweeper.check(written)
+        self._recorrected -= written
         if wrote:
             self.stats.sync_seconds.observe(time.monotonic() - began)
         self._report(failures)

@@ -4,13 +4,14 @@ It is one frozen value. `site/` and the CNI results publish it. The view, the da
 read it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct, structs
 
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Family, Key, family_of
+from edgeproxy.cluster.store import StoreReader
 
 EndpointId: TypeAlias = tuple[str, str]  # (node, address): addresses may repeat from node to node.
 
@@ -24,6 +25,8 @@ class Origin(Enum):
     PROBES = "this node's probes"
     EARLIER_AGENT = "an earlier agent on this node"
     CNI_RESULTS = "the network plugin's result files"
+    MEMBER = "the agent on that node"
+    OWN_BOOT = "this node's own reboot"
     LAN = "ARP and neighbour discovery on the LAN"
     CONFIG = "the agent's flags"
 
@@ -46,6 +49,24 @@ class ProbeResults(Struct, frozen=True):
     dead_ports: dict[EndpointId, frozenset[int]] = {}  # TCP ports that fail their probes.
     vouched: frozenset[EndpointId] = frozenset()  # In use although the cluster calls them unready.
     gone: frozenset[EndpointId] = frozenset()  # Dead on every port, UDP too.
+
+
+class Listing(NamedTuple):
+    """An endpoint as a slice has it. What is known of it lapses when the cluster changes any of these."""
+
+    namespace: str
+    pod: str
+    address: str
+
+
+GONE = ""
+
+
+class Corrections(Struct, frozen=True):
+    """For the endpoints of one node."""
+
+    addresses: Mapping[Listing, str] = {}  # Where each pod is now, or GONE.
+    doubted: bool = False  # The node may have rebooted, and they are GONE only until it says more.
 
 
 class HopRules(Struct, frozen=True):
@@ -71,6 +92,7 @@ class Findings(Struct, frozen=True):
     members: Mapping[str, Fact[MemberState]] = {}  # The other nodes of the group, by name.
     probes: Mapping[Key, Fact[ProbeResults]] = {}  # Only Services that have something to tell.
     pod_addresses: Mapping[Key, Fact[tuple[str, ...]]] = {}  # This node's pods, by (namespace, name).
+    corrections: Mapping[str, Fact[Corrections]] = {}  # By node. Of this one, only pods that are gone.
     gateways: Mapping[Key, Fact[tuple[str, ...]]] = {}  # The gateway addresses that each Service has here.
     # None until the hops of an earlier agent are known. Rules written sooner would cut off what those reach.
     hops: Fact[Hops] | None = None
@@ -81,16 +103,28 @@ class Findings(Struct, frozen=True):
     def results(self, service: Key) -> ProbeResults:
         return fact.value if (fact := self.probes.get(service)) else NO_RESULTS
 
-    def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
-        """The endpoint with its pod's present address, and ready if the probes say so."""
+    def present_address(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> str:
+        """Where the endpoint's pod is, or GONE."""
         if endpoint.node == own_node and endpoint.pod:
             known = self.pod_addresses.get((owner.namespace, endpoint.pod))
             addresses = known.value if known else ()
             if address := next((each for each in addresses if family_of(each) == owner.family), None):
-                endpoint = structs.replace(endpoint, address=address)
-            elif any(endpoint.address in held.value for held in self.pod_addresses.values()):
-                # Its pod has not started again since a reboot, and another pod has its old address.
-                return structs.replace(endpoint, ready=False, serving=False)
+                return address
+            if any(endpoint.address in held.value for held in self.pod_addresses.values()):
+                return GONE  # It has not started again since a reboot, and another pod has its old address.
+        listing = Listing(owner.namespace, endpoint.pod, endpoint.address)
+        return self.corrections_on(endpoint.node).get(listing, endpoint.address)
+
+    def corrections_on(self, node: str) -> Mapping[Listing, str]:
+        return fact.value.addresses if (fact := self.corrections.get(node)) else {}
+
+    def corrected(self, owner: EndpointSlice, endpoint: Endpoint, own_node: str) -> Endpoint:
+        """The endpoint with its pod's present address, and ready if the probes say so."""
+        address = self.present_address(owner, endpoint, own_node)
+        if address == GONE:
+            return structs.replace(endpoint, ready=False, serving=False)
+        if address != endpoint.address:
+            endpoint = structs.replace(endpoint, address=address)
         vouched = self.results(owner.service_key).vouched
         if vouched and not endpoint.terminating and (endpoint.node, endpoint.address) in vouched:
             endpoint = structs.replace(endpoint, ready=True, serving=True)
@@ -115,6 +149,16 @@ def changed_keys(old: Mapping[_K, Fact[_V]], new: Mapping[_K, Fact[_V]]) -> list
     return [] if old is new else [key for key in old.keys() | new.keys() if old.get(key) is not new.get(key)]
 
 
+def recorrected(old: Findings, new: Findings, store: StoreReader) -> Iterator[EndpointSlice]:
+    """The slices with an endpoint whose correction has changed."""
+    for node in changed_keys(old.corrections, new.corrections):
+        before, after = old.corrections_on(node), new.corrections_on(node)
+        pods = {listing[:2] for listing, _ in before.items() ^ after.items()}
+        for owner in map(store.slices.__getitem__, store.slices_on_node(node)):
+            if any(each.node == node and (owner.namespace, each.pod) in pods for each in owner.endpoints):
+                yield owner
+
+
 class FindingsReader:
     def __init__(self) -> None:
         self.latest = Findings()
@@ -133,6 +177,9 @@ class Publisher(FindingsReader):
 
     def set_pod_addresses(self, addresses: Mapping[Key, tuple[str, ...]]) -> None:
         self._replace("pod_addresses", {key: (each, Origin.CNI_RESULTS) for key, each in addresses.items()})
+
+    def set_corrections(self, by_node: Mapping[str, tuple[Corrections, Origin]]) -> None:
+        self._replace("corrections", by_node)
 
     def set_gateways(self, addresses: Mapping[Key, tuple[str, ...]], origin: Origin) -> None:
         self._replace("gateways", {key: (each, origin) for key, each in addresses.items()})

@@ -7,7 +7,7 @@ from msgspec import Struct
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Key, Namespace, Node, Record, Service
 from edgeproxy.cluster.store import StoreReader
 from edgeproxy.scope.choice import Pool, ScopedService, is_usable
-from edgeproxy.scope.findings import Findings, FindingsReader, ProbeResults, changed_keys
+from edgeproxy.scope.findings import Findings, FindingsReader, ProbeResults, changed_keys, recorrected
 from edgeproxy.scope.policy import Policy, scope_of
 from edgeproxy.scope.tiers import Place, Tier, admits, group_of
 
@@ -106,6 +106,9 @@ class View(ViewReader):
             for node in _nodes_that_differ(old.results(service), new.results(service)):
                 self._forget(slices.intersection(self.store.slices_on_node(node)))
             self._mark((service,))
+        for owner in recorrected(old, new, self.store):
+            self._forget((owner.key,))
+            self._mark((owner.service_key,))
         if old.pod_addresses is not new.pod_addresses:
             self._mark_node(self.store.node_name)
 
@@ -181,7 +184,7 @@ class View(ViewReader):
             has_group_endpoint = has_group_endpoint or (in_group and is_usable(endpoint))
             if tier is None:
                 continue
-            if probed or endpoint.node == self.store.node_name:
+            if probed or endpoint.node == self.store.node_name or endpoint.node in found.corrections:
                 endpoint = found.corrected(owner, endpoint, self.store.node_name)
             if probed or found.is_dead(endpoint.node):
                 failures = found.failures(owner, endpoint)

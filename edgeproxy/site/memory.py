@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from edgeproxy.dataplane.model import MAX_HOP_ID
-from edgeproxy.site.probes import DeadPort, KnownPeer
+from edgeproxy.site.probes import DeadPort, KnownPeer, PodMemory
 
 FILE_NAME = "site.json"
 _MAX_BYTES = 8 << 20
@@ -19,6 +19,7 @@ class Memory(Struct, frozen=True):
     peers: dict[str, KnownPeer] = {}
     dead_ports: frozenset[DeadPort] = frozenset()
     gateways: frozenset[str] = frozenset()  # Addresses that no stranger on the LAN answers.
+    pods: PodMemory = PodMemory()
 
 
 def load(state_dir: Path, node: str) -> Memory:
@@ -33,8 +34,10 @@ def load(state_dir: Path, node: str) -> Memory:
 
 
 def save(state_dir: Path, memory: Memory) -> None:
-    """There is no fsync: what a power cut loses here describes a kernel that is gone too."""
+    """A power cut may leave the file as it was before, but whole: the next boot needs what it has of pods."""
     draft = state_dir / f"{FILE_NAME}.new"
     with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.write(msgspec.json.encode(memory))
+        file.flush()
+        os.fsync(file.fileno())
     draft.replace(state_dir / FILE_NAME)

@@ -19,6 +19,9 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from edgeproxy.cluster.records import Key
+from edgeproxy.scope.findings import Listing
+
 TICK_SECONDS = 0.5
 
 
@@ -77,6 +80,7 @@ class Probe(Struct, eq=False, weakref=True):
     number: int = 0  # What its packets carry, so that an answer finds it.
     source: str = ""  # The local address that its packets leave from, once looked up.
     mark: int = 0  # Of the hop that its last packet took.
+    ttl: int = 0  # With which its last echo came back.
 
     @property
     def answering(self) -> bool:
@@ -170,6 +174,20 @@ class KnownPeer(Struct, frozen=True, gc=False):
     answered: bool
     dead: bool
     relay: str
+
+
+class KnownPods(Struct, frozen=True, gc=False):
+    """What is believed of a member's pods, as it is stored for the next agent."""
+
+    doubted: bool = False
+    corrections: tuple[tuple[Listing, str], ...] = ()
+
+
+class PodMemory(Struct, frozen=True):
+    boot: str = ""
+    running: tuple[Key, ...] = ()  # This node's pods.
+    gone: tuple[Key, ...] = ()
+    members: dict[str, KnownPods] = {}
 
 
 class DeadPort(NamedTuple):

@@ -2,11 +2,25 @@
 
 from typing import NamedTuple, Protocol
 
+from edgeproxy.site.ip import MAX_TTL, Sender
+
 
 class Route(NamedTuple):
     address: str  # Where to send.
     source: str = ""  # The local address to send from, or "" for the kernel's choice.
     mark: int = 0  # The packet mark that selects the path, or 0 for ordinary routing.
+
+
+class Way(NamedTuple):
+    """How datagrams pass between this node and a member."""
+
+    address: str
+    source: str
+    routers: int = 0  # In between.
+
+    def is_direct(self, sender: Sender) -> bool:
+        """Whether the member itself sent it. What comes from its pods has been forwarded once more."""
+        return sender.ttl >= MAX_TTL - self.routers
 
 
 class Routes(Protocol):

@@ -1,8 +1,9 @@
-"""Wires the site's four parts together, and publishes what they find.
+"""Wires the site's parts together, and publishes what they find.
 
     Nodes ─▶ roster ─▶ peers ─▶ who is alive, and by which relay ─▶ tunnel, gateway, findings
                         ▲ ▼
                        probing ─▶ dead ports ─▶ findings
+    result files ─▶ pods ◀─▶ the members' agents ─▶ renumbered and gone pods ─▶ findings
 
 The parts do not know each other. Observers mark work, and the tasks here do it.
 """
@@ -23,12 +24,16 @@ from edgeproxy.site.gateway.service import Gateways
 from edgeproxy.site.members import Member, Roster, roster_of
 from edgeproxy.site.memory import Memory
 from edgeproxy.site.peers.service import Peers, Reachability
+from edgeproxy.site.pods.service import MemberPods
+from edgeproxy.site.port import MemberPort
 from edgeproxy.site.probes import TICK_SECONDS
 from edgeproxy.site.probing.prober import Prober
+from edgeproxy.site.routes import Way
 from edgeproxy.site.status import PeerStatus, SiteStatus
 from edgeproxy.site.tunnel.paths import Paths
 
 GRACE_SECONDS = 120  # After an outage, for the kubelets to report again that their pods are ready.
+_RECALL_SECONDS = 5  # How long a disk that hangs may hold up the view.
 _SAVE_PAUSE_SECONDS = 2  # Between writes, to spare an SD card.
 
 
@@ -41,6 +46,7 @@ class Site:
         progress: Progress,
         reconnected_at: Callable[[], float | None],
         clock: Callable[[], float] = time.monotonic,
+        connected: Callable[[], bool] = lambda: True,
     ) -> None:
         def grace_began() -> float | None:
             began = reconnected_at()
@@ -51,8 +57,10 @@ class Site:
         self._changed, self._to_probe, self._unsaved = Wakeup(), Wakeup(), Wakeup()
         self._view_settled = asyncio.Event()
         self._paths = Paths(context, host, progress, self._changed)
-        self._peers = Peers(
-            context.problems, context.sockets, context.config.proxy.enabled, self._paths.demand
+        self._port = MemberPort(context.problems, context.sockets)
+        self._peers = Peers(context.problems, self._port, context.config.proxy.enabled, self._paths.demand)
+        self._pods = MemberPods(
+            context, publisher, self._port, self._ways_to, connected, self._unsaved, clock
         )
         self._prober = Prober(
             context, publisher, self._paths, self._peers.group.condition_of, grace_began, self._to_probe
@@ -62,6 +70,17 @@ class Site:
         context.view.on_settled.append(self._view_settled.set)
         host.observers.append(self._changed)
 
+    async def recall(self) -> None:
+        """Call it before the view is first built, so that DNS gives no address that is known to be old."""
+        config, store, synced = self._context.config, self._context.store, asyncio.Event()
+        store.on_synced.append(synced.set)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECALL_SECONDS):
+                known = await asyncio.to_thread(memory.load, config.state_dir, config.node_name)
+            if not store.synced:
+                await synced.wait()
+            self._pods.recall(known.pods)
+
     async def run(self) -> None:
         try:
             known = await self._start()
@@ -70,13 +89,14 @@ class Site:
                     "site-members": self._keep_following(),
                     "site-probes": self._keep_probing(),
                     "site-tunnel": self._paths.run(),
+                    "site-pods": self._pods.run(),
                     "site-gateways": self._gateways.run(),
                     "site-memory": self._keep_memory(known),
                 }
             )
         finally:
             self._publisher.set_hops(None, Origin.EARLIER_AGENT)  # The next leader may change them.
-            self._peers.close()
+            self._port.close()
             self._prober.close(*self._peers.group.schedule.awaited)
 
     async def close(self) -> None:
@@ -103,7 +123,19 @@ class Site:
             state.liveness,
             "relay" if state.relay else "tunnel" if member.name in self._paths.hops else "direct",
             state.relay,
+            self._pods.state_of(member.name),
+            member.name in self._pods.asked_by,
         )
+
+    def _ways_to(self, name: str) -> list[Way]:
+        """The best first."""
+        own, peer = self._roster.own, self._peers.group.by_name.get(name)
+        if not (own and peer) or self._context.config.wireguard.mode == "all":
+            return []
+        ways = [Way(peer.member.address, own.address, peer.routers)]
+        if tunnel := self._paths.to_member(name):
+            ways.insert(0 if name in self._reachability.relays else 1, Way(tunnel.address, tunnel.source))
+        return ways
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new or old, Node):
@@ -117,6 +149,7 @@ class Site:
         config = self._context.config
         known = await asyncio.to_thread(memory.load, config.state_dir, config.node_name)
         self._paths.adopt(known.hops)
+        self._pods.recall(known.pods)
         self._follow_nodes(known)
         self._prober.endpoints.presume_dead(known.dead_ports)
         # Publishing the hops lets the data plane write its first rules, so the view must first have
@@ -148,6 +181,8 @@ class Site:
         if roster.group != self._roster.group:
             self._prober.endpoints.dirty.update(self._context.view.services)
         self._roster, self._nodes_changed = roster, False
+        self._port.follow(roster)
+        self._pods.follow(roster)
         self._peers.follow(roster, known.peers if known else None)
         self._publish_members()
         self._to_probe()
@@ -155,6 +190,7 @@ class Site:
     async def _keep_probing(self) -> None:
         group, prober = self._peers.group, self._prober
         while True:
+            self._port.listen()
             if self._progress.programmed.is_set():  # The first rules must not wait for this.
                 await prober.follow_services()
             outcomes, pods = prober.collect(group.by_name)
@@ -197,7 +233,8 @@ class Site:
         async def save() -> None:
             nonlocal saved
             known, dead = self._peers.group.known(), self._prober.endpoints.dead_ports()
-            current = Memory(config.node_name, self._paths.ids, known, dead, self._gateways.accepted)
+            gateways, pods = self._gateways.accepted, self._pods.memory()
+            current = Memory(config.node_name, self._paths.ids, known, dead, gateways, pods)
             if current != saved:
                 with suppress(OSError):  # The cache reports a bad disk, and all this can be found out again.
                     await in_thread(memory.save, config.state_dir, current)

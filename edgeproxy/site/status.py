@@ -8,6 +8,8 @@ from msgspec import Struct
 Liveness: TypeAlias = Literal["alive", "dead", "unknown"]
 # "direct" is the pod network, "tunnel" a hop straight to the peer, and "relay" a hop through a third member.
 Path: TypeAlias = Literal["direct", "tunnel", "relay"]
+# Of a member's word on its pods. "silent" has given none, and "doubted" may have rebooted since it did.
+PodsState: TypeAlias = Literal["silent", "believed", "doubted"]
 
 
 class PeerStatus(Struct, frozen=True):
@@ -18,6 +20,8 @@ class PeerStatus(Struct, frozen=True):
     health: Liveness
     path: Path
     relay: str = ""  # The member in between, if the path is "relay".
+    pods: PodsState = "silent"
+    asks: bool = False  # Whether a question of its agent has reached this one.
 
 
 class GatewayStatus(Struct, frozen=True):

@@ -16,10 +16,8 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+from edgeproxy.site.ip import MAX_TTL, MEMBER_PORT, Sender
 from edgeproxy.site.members import Member
-
-SEARCH_PORT = 4794  # UDP, at both ends.
-MAX_TTL = 255
 
 _MAGIC = b"EPr1"
 _LAYOUT = struct.Struct("!4sBIII")
@@ -29,12 +27,6 @@ class Kind(IntEnum):
     ASK = 1
     OFFER = 2
     USE = 3
-
-
-class Sender(NamedTuple):
-    address: str
-    port: int
-    ttl: int  # On arrival.
 
 
 class Message(NamedTuple):
@@ -58,7 +50,7 @@ def decode(datagram: bytes, sender: Sender, own: Member, by_number: Mapping[int,
     """The message, if it is among three members of the group and comes from the one before `own`."""
     on_link = sender.ttl == MAX_TTL
     # A node rewrites its agent's own source port while a pod's masqueraded flow holds it.
-    if len(datagram) != _LAYOUT.size or not (on_link or sender.port == SEARCH_PORT):
+    if len(datagram) != _LAYOUT.size or not (on_link or sender.port == MEMBER_PORT):
         return None
     magic, kind, *numbers = _LAYOUT.unpack(datagram)
     if magic != _MAGIC or kind not in tuple(Kind) or len(by_number.keys() & numbers) != 3:

@@ -6,6 +6,8 @@ from edgeproxy.scope.findings import MemberState, Origin
 from edgeproxy.site.members import Member
 from edgeproxy.site.probes import Probe
 
+_MAX_ROUTERS = 16
+
 
 class Pods(Struct):
     """What a peer's pods have said since its own address fell silent."""
@@ -51,6 +53,12 @@ class Peer:
     def heard(self) -> bool:
         """Its address has answered at some time, or its pods answer now."""
         return self.direct.answered or self.pods.vouch
+
+    @property
+    def routers(self) -> int:
+        """How many lie on its way here. A kernel's echoes start from a TTL of 64, 128 or 255."""
+        ttl = self.direct.ttl
+        return next((start - ttl for start in (64, 128, 255) if 0 <= start - ttl <= _MAX_ROUTERS), 0)
 
     @property
     def missed(self) -> bool:

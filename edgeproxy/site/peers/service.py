@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from edgeproxy.runtime.problems import Problems
-from edgeproxy.runtime.sockets import Sockets
 from edgeproxy.scope.findings import MemberState, Origin
 from edgeproxy.site.members import Roster
 from edgeproxy.site.peers.group import Group
 from edgeproxy.site.peers.messages import Message
 from edgeproxy.site.peers.search import Search
+from edgeproxy.site.port import MemberPort
 from edgeproxy.site.probes import KnownPeer
 
 
@@ -23,12 +23,12 @@ class Reachability(Struct, frozen=True):
 
 class Peers:
     def __init__(
-        self, problems: Problems, sockets: Sockets, can_relay: bool, on_use: Callable[[], None]
+        self, problems: Problems, port: MemberPort, can_relay: bool, on_use: Callable[[], None]
     ) -> None:
         """`on_use` is called whenever another member asks this one to carry relayed traffic."""
         self.group = Group()
         self._problems, self._can_relay, self._on_use = problems, can_relay, on_use
-        self._search = Search(problems, sockets, self._receive)
+        self._search = Search(port, self._receive)
         self._reported: dict[str, tuple[str, str]] = {}
 
     def follow(self, roster: Roster, known: Mapping[str, KnownPeer] | None = None) -> None:
@@ -40,7 +40,6 @@ class Peers:
 
     def search(self) -> None:
         """Send this tick's messages."""
-        self._search.listen()
         for message in self.group.messages():
             self._search.send(message)
 
@@ -59,9 +58,6 @@ class Peers:
         for name, (reason, message) in found.items() - self._reported.items():
             self._problems.report(reason, f"Node {name}", message)
         self._reported = found
-
-    def close(self) -> None:
-        self._search.close()
 
     def _receive(self, message: Message) -> None:
         uses = self.group.uses

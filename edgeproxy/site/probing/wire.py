@@ -18,6 +18,7 @@ from edgeproxy.site.probing import packets
 from edgeproxy.site.routes import Route
 
 _IPV6_FREEBIND = 78
+_TTL_AT = 8  # In the IPv4 header.
 _BUFFER_BYTES = 1 << 20  # Probes to dead hosts stay charged to their socket while ARP tries, for 3 s.
 _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -89,6 +90,8 @@ class Wire:
                     if probe not in self._asked:
                         continue  # A retransmitted SYN-ACK: the host may no longer be hearing us.
                     self._asked.remove(probe)
+                if kind == "echo" and family == 4:
+                    probe.ttl = packet[_TTL_AT]
                 if outcomes.get(probe) is not Outcome.ANSWER:
                     outcomes[probe] = answer.outcome
         return outcomes

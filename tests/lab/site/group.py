@@ -9,7 +9,7 @@ import dns.query
 
 from edgeproxy.admin import local_socket
 from edgeproxy.admin.reports import Status
-from edgeproxy.lab import objects
+from edgeproxy.lab import cni, objects
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.network import CLUSTER_CIDRS
 from edgeproxy.lab.traffic import who_answers
@@ -34,7 +34,7 @@ def start_confined(node, backend, *flags, env=None):
         "agent",
         *("unshare", "--mount", "sh", "-ec", _CONFINED, node.state_dir, "edgeproxy", "run"),
         *("--node-name", node.name, "--state-dir", node.state_dir, "--backend", backend),
-        *("--resolv-conf", node.lab.folder / "resolv.conf", "--cni-results", node.lab.folder / "cni"),
+        *("--resolv-conf", node.lab.folder / "resolv.conf", "--cni-results", cni.folder_of(node)),
         *flags,
         env={"XTABLES_LOCKFILE": str(node.state_dir / "xtables.lock"), **(env or {})},
     )

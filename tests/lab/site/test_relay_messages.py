@@ -6,8 +6,9 @@ from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
 from edgeproxy.dataplane.model import HOP_LINK
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.site.ip import MAX_TTL, MEMBER_PORT
 from edgeproxy.site.members import roster_of
-from edgeproxy.site.peers.messages import MAX_TTL, SEARCH_PORT, Kind, Message
+from edgeproxy.site.peers.messages import Kind, Message
 from tests.lab.site.group import Group, links_of, site_of
 
 
@@ -24,7 +25,7 @@ def send(sender, port, message):
         sock.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, MAX_TTL)
         sock.bind(("", port))
         to = message.target if message.relay.name == "a" else message.relay
-        sock.sendto(message.encode(), (to.address, SEARCH_PORT))
+        sock.sendto(message.encode(), (to.address, MEMBER_PORT))
 
 
 def test_neither_a_pod_nor_one_message_builds_a_tunnel_and_an_unused_one_goes(lab):
@@ -44,11 +45,11 @@ def test_neither_a_pod_nor_one_message_builds_a_tunnel_and_an_unused_one_goes(la
         wait_for(lambda: site_of(b).probes_sent > sent, "a tick")
 
     for kind in (Kind.ASK, Kind.USE):
-        for port in (SEARCH_PORT, 5000):
+        for port in (MEMBER_PORT, 5000):
             for members in (via_c, via_a):
                 send(pod, port, Message(kind, *members))
         next_tick()
-    assert f"dst={a.ip4} sport={SEARCH_PORT} dport={SEARCH_PORT}" in a.run("conntrack", "-L", "-s", pod.ip4)
+    assert f"dst={a.ip4} sport={MEMBER_PORT} dport={MEMBER_PORT}" in a.run("conntrack", "-L", "-s", pod.ip4)
     send(a, 0, Message(Kind.USE, *via_c))
     next_tick()
     assert not with_tunnels()

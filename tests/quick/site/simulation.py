@@ -4,10 +4,10 @@ import random
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import Node
+from edgeproxy.site.ip import MAX_TTL, MEMBER_PORT, Sender
 from edgeproxy.site.members import roster_of
 from edgeproxy.site.peers import messages
 from edgeproxy.site.peers.group import Group
-from edgeproxy.site.peers.messages import MAX_TTL, SEARCH_PORT, Sender
 from edgeproxy.site.probes import TICK_SECONDS, Outcome
 
 
@@ -88,7 +88,7 @@ class Simulation:
             by_number = {each.identity.number: each for each in message.route}
             assert (
                 messages.decode(
-                    message.encode(), Sender(sender.address, SEARCH_PORT, MAX_TTL), receiver, by_number
+                    message.encode(), Sender(sender.address, MEMBER_PORT, MAX_TTL), receiver, by_number
                 )
                 == message
             )

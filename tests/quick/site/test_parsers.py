@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from edgeproxy.site import ip, memory
 from edgeproxy.site.gateway.lan import read_answer
+from edgeproxy.site.ip import MEMBER_PORT, Sender
 from edgeproxy.site.members import Identity, Member
 from edgeproxy.site.memory import DeadPort, Memory
 from edgeproxy.site.peers import messages
-from edgeproxy.site.peers.messages import SEARCH_PORT, Kind, Message, Sender
+from edgeproxy.site.peers.messages import Kind, Message
 from edgeproxy.site.probes import Outcome
 from edgeproxy.site.probing import packets
 
@@ -41,13 +42,13 @@ ASK = Message(Kind.ASK, A, C, B)
 )
 def test_a_message_is_taken_only_from_the_member_before(datagram, sender, receiver, accepted):
     assert (
-        bool(messages.decode(datagram, Sender(sender.address, SEARCH_PORT, 64), receiver, GROUP)) == accepted
+        bool(messages.decode(datagram, Sender(sender.address, MEMBER_PORT, 64), receiver, GROUP)) == accepted
     )
 
 
 @pytest.mark.parametrize(
     ("port", "ttl", "on_link"),
-    [(SEARCH_PORT, 255, True), (1234, 255, True), (SEARCH_PORT, 254, False), (1234, 254, None)],
+    [(MEMBER_PORT, 255, True), (1234, 255, True), (MEMBER_PORT, 254, False), (1234, 254, None)],
 )
 def test_only_the_highest_ttl_shows_that_no_pod_sent_it(port, ttl, on_link):
     message = messages.decode(ASK.encode(), Sender(A.address, port, ttl), C, GROUP)
@@ -81,7 +82,7 @@ def test_noise_is_no_answer(family, start, rest):
     assert packets.read_icmp(family, packet, "10.0.0.1", 0xA55A) is None
     assert packets.read_segment(family, packet, "10.0.0.1", 0xA55A) is None
     assert read_answer(family, packet) is None
-    assert messages.decode(packet, Sender(A.address, SEARCH_PORT, 64), C, GROUP) is None
+    assert messages.decode(packet, Sender(A.address, MEMBER_PORT, 64), C, GROUP) is None
 
 
 @pytest.mark.parametrize(
