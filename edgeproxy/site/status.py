@@ -54,6 +54,27 @@ class RendezvousStatus(Struct, frozen=True):
     key_fault: str = ""  # A reason of `wireguard.keyring`, such as "WireGuardKeyMissing".
 
 
+# Why a far peer's path is what it is, in one word.
+Reason: TypeAlias = Literal[
+    # Direct.
+    "lan",
+    "punched",
+    "rendezvous",
+    # Relayed. "over-tls" is also a direct path to a rendezvous.
+    "idle",
+    "punching",
+    "punch-failed",
+    "direct-lost",
+    "over-tls",
+    # None.
+    "absent",
+    "silent",
+    "no-rendezvous",
+    "no-key",
+    "no-device",
+]
+
+
 class FarPeerStatus(Struct, frozen=True):
     """The path to a node that this one reaches through WireGuard."""
 
@@ -65,6 +86,7 @@ class FarPeerStatus(Struct, frozen=True):
     in_use: bool = False  # Only a path with traffic is checked.
     mtu: int = 0  # As for a rendezvous.
     key_fault: str = ""
+    reason: Reason = "idle"
 
 
 class WireGuardStatus(Struct, frozen=True):

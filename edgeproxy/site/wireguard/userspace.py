@@ -58,6 +58,8 @@ class UserspaceDevice:
     def configure(self, private_key: bytes, port: int) -> None:
         settings = [f"private_key={private_key.hex()}"]
         if f"listen_port={port}" not in self._ask(["get=1"]):  # Setting it closes the socket for a moment.
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as trial:
+                trial.bind(("", port))  # wireguard-go would not tell of a conflict while its link is down.
             settings.append(f"listen_port={port}")
         self._ask(["set=1", *settings])
 

@@ -62,11 +62,11 @@ class ToClient(Path):
     def status(self, now: float) -> FarPeerStatus:
         name, in_use = self.peer.node, self.in_use(now)
         if not (self.connected and self.endpoint):
-            return FarPeerStatus(name, "none", "it is not connected to this rendezvous", in_use=in_use)
+            return FarPeerStatus(name, "none", "it is not connected to this rendezvous", in_use=in_use, reason="absent")
         if is_over_tls(self.endpoint):
-            return FarPeerStatus(name, "direct", "it dials this rendezvous over TLS", in_use=in_use)
+            return FarPeerStatus(name, "direct", "it dials this rendezvous over TLS", in_use=in_use, reason="over-tls")
         why, endpoint = "it dials this rendezvous", describe(self.endpoint)
-        return FarPeerStatus(name, "direct", why, "", endpoint, in_use, self.sizes.narrow)
+        return FarPeerStatus(name, "direct", why, "", endpoint, in_use, self.sizes.narrow, reason="rendezvous")
 
 
 def answers(question: Call | Locate, asker: ToClient, by_number: Mapping[int, Path]) -> list[Say]:

@@ -47,13 +47,14 @@ class Table:
         own: Identity,
         rendezvous: Sequence[tuple[str, int]],
         earlier: Mapping[str, Reading],
+        mtus: Mapping[str, int],
         node_addresses: Callable[[str], Iterable[str]],
         random: Callable[[int], bytes],
         timings: Timings,
     ) -> None:
         self.paths: dict[str, Path] = {}
         self.links: dict[int, ToRendezvous] = {}
-        self.mtus: dict[str, int] = {}  # By end address, of the narrow paths.
+        self.mtus = dict(mtus)  # By end address, of the narrow paths.
         self._actions: list[Action] = []
         self._around = Surroundings(own, timings, self._actions.append, random)
         self._timings, self._node_addresses, self._earlier = timings, node_addresses, dict(earlier)
@@ -102,7 +103,9 @@ class Table:
             elif isinstance(path, ToPeer):
                 path.set_lan(lan.get(name), now)
                 self._wake(path)
-        self._earlier = {}
+        if self._earlier:
+            self._earlier, ends = {}, {path.end for path in self.paths.values()}
+            self.mtus = {end: mtu for end, mtu in self.mtus.items() if end in ends}
         self._callers = {name: self._callers.get(name, now) for name in callers}
 
     def resolved(self, index: int, addresses: Sequence[str], now: float) -> None:
@@ -217,6 +220,7 @@ class Table:
 
     def _keep(self, path: Path) -> None:
         self.paths[path.peer.node] = self._by_number[path.peer.number] = path
+        path.sizes.mtu = self.mtus.get(path.end, path.sizes.mtu)
         self._awake.add(path)
 
     def _drop(self, path: Path) -> None:

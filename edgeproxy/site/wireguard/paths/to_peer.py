@@ -21,8 +21,9 @@ both have the keys, and two handshakes that cross spoil each other.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
-from edgeproxy.site.status import FarPeerStatus
+from edgeproxy.site.status import FarPeerStatus, Reason
 from edgeproxy.site.wireguard.identity import Identity
 from edgeproxy.site.wireguard.paths.actions import (
     NEVER,
@@ -39,7 +40,7 @@ from edgeproxy.site.wireguard.paths.path import Path, doubled
 from edgeproxy.site.wireguard.paths.search import Search
 from edgeproxy.site.wireguard.paths.to_rendezvous import ToRendezvous
 
-_NOT_SOUGHT = "a direct path is sought only while there is traffic"
+_NOT_SOUGHT: tuple[Reason, str] = ("idle", "a direct path is sought only while there is traffic")
 
 
 class ToPeer(Path):
@@ -134,7 +135,7 @@ class ToPeer(Path):
         if self.relay is not None and self.in_use(now) and not self.search and now >= self._next_search:
             link = self._links.get(self.relay)
             if link and link.over_tls and not self.lan:
-                self._why_relayed = "this node's site blocks UDP"
+                self._why_relayed = ("over-tls", "this node's site blocks UDP")
             else:
                 self._begin_search(now)
 
@@ -203,7 +204,7 @@ class ToPeer(Path):
         places, relay = self._resting_places(), self.relay
         self._gives_up_at, self._next_echo = NEVER, now if self.in_use(now) else NEVER
         if relay is None and self.endpoint:
-            self._why_relayed = f"the direct path to {describe(self.endpoint)} stopped answering"
+            self._why_relayed = ("direct-lost", f"the direct path to {describe(self.endpoint)} stopped answering")
             self._next_search = now + doubled(
                 self._timings.silence, self._lost_directs, self._timings.max_search_again
             )
@@ -237,33 +238,37 @@ class ToPeer(Path):
         given = [*filter(None, [self.lan]), *((each, NODE_PORT) for each in self._addresses(self.peer.node))]
         links = sorted(self._links.values(), key=lambda link: (not link.up, link.index != self.relay))
         self._search_among(given, links[0].end if links and links[0].up else None, now)
-        self._why_relayed = self._why_relayed if self._failed_searches else "a direct path is being sought"
+        if self._why_relayed == _NOT_SOUGHT:
+            self._why_relayed = ("punching", "a direct path is being sought")
 
     def _found(self, endpoint: Endpoint, now: float) -> None:
         self._point(endpoint)
         self.traffic_at = max(self.traffic_at, now - self._timings.idle + self._timings.search)
         self.muted_until, self._confirm_at = now + self._timings.mute, now + self._timings.mute / 10
-        self._next_echo, self._why_relayed = now, "the peer has gone back to the rendezvous"
+        self._next_echo, self._why_relayed = now, ("direct-lost", "the peer has gone back to the rendezvous")
 
     def _not_found(self, search: Search, now: float) -> None:
         self._next_search = now + self._search_pause()
         if search.peer_is_on_tls:
-            self._why_relayed = "its site blocks UDP"
+            self._why_relayed = ("over-tls", "its site blocks UDP")
         elif not search.peer_took_part:
-            self._why_relayed = "its agent took no part in the search for a direct path"
+            self._why_relayed = ("punch-failed", "its agent took no part in the search for a direct path")
         else:
-            self._why_relayed = "no probe got through: a NAT picks random ports, or a firewall is in the way"
+            self._why_relayed = ("punch-failed", "no probe got through: a NAT picks random ports, or a firewall is in the way")
 
     def status(self, now: float) -> FarPeerStatus:
-        name, in_use, mtu, relay = self.peer.node, self.in_use(now), self.sizes.narrow, self.relay
-        link = None if relay is None else self._links.get(relay)
-        if relay is not None and not (link and link.up):
-            return FarPeerStatus(name, "none", "this node reaches no rendezvous", in_use=in_use)
-        if self._failures or not self._has_session or (self._why_absent and self._calls > 1):
-            silent = "it has stopped answering" if self.heard_at > -NEVER else "it has not answered"
-            return FarPeerStatus(name, "none", self._why_absent or silent, in_use=in_use)
+        link = None if self.relay is None else self._links.get(self.relay)
+        status = partial(FarPeerStatus, self.peer.node, in_use=self.in_use(now), mtu=self.sizes.narrow)
+        if self.relay is not None and not (link and link.up):
+            return status("none", "this node reaches no rendezvous", reason="no-rendezvous")
+        if self._why_absent and (self._calls > 1 or self._failures or not self._has_session):
+            return status("none", self._why_absent, reason="absent")
+        if self._failures or not self._has_session:
+            why = "it has stopped answering" if self.heard_at > -NEVER else "it has not answered"
+            return status("none", why, reason="silent")
         if link:
-            return FarPeerStatus(name, "relayed", self._why_relayed, link.peer.node, "", in_use, mtu)
+            return status("relayed", self._why_relayed[1], link.peer.node, reason=self._why_relayed[0])
         assert self.endpoint
-        why = "it is in this node's group" if self.endpoint == self.lan else "probes got through both ways"
-        return FarPeerStatus(name, "direct", why, "", describe(self.endpoint), in_use, mtu)
+        if self.endpoint == self.lan:
+            return status("direct", "it is in this node's group", "", describe(self.endpoint), reason="lan")
+        return status("direct", "probes got through both ways", "", describe(self.endpoint), reason="punched")

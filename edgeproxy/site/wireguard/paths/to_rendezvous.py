@@ -14,7 +14,7 @@ Over TLS, a search on the side tries UDP again.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from edgeproxy.site.status import FarPeerStatus, RendezvousStatus
+from edgeproxy.site.status import FarPeerStatus, Reason, RendezvousStatus
 from edgeproxy.site.wireguard.identity import Identity, via_range
 from edgeproxy.site.wireguard.paths.actions import (
     NEVER,
@@ -32,7 +32,7 @@ from edgeproxy.site.wireguard.paths.path import Path
 from edgeproxy.site.wireguard.paths.search import Search
 
 _DEVICE_KEEPALIVE = 25  # It holds the NAT open while no agent runs, and sends nothing while one does.
-_SOME_LOOPBACK_PORT = ("127.0.0.1", 0)
+OVER_TLS = ("127.0.0.1", 0)  # In a write, it stands for the TLS client that `UseTls` has just started.
 
 
 class Way(NamedTuple):
@@ -131,7 +131,7 @@ class ToRendezvous(Path):
         self._next_echo, self._gives_up_at = now, now + patience * silence
 
     def _take(self, way: Way, afresh: bool) -> None:
-        self._way, self.endpoint = way, _SOME_LOOPBACK_PORT if way.tls else (way.address, self._port)
+        self._way, self.endpoint = way, OVER_TLS if way.tls else (way.address, self._port)
         self._do(UseTls(self.index, way.address if way.tls else None))
         self._do(Write(self.peer.public_key, self.endpoint, self._allowed, _DEVICE_KEEPALIVE, afresh))
         self._udp_blocked &= way.tls
@@ -170,6 +170,7 @@ class ToRendezvous(Path):
         report = self.report(self._way.address if self._way else self.peer.node)
         if not self.up:
             why = f"it is a rendezvous, and {report.why}" if self._way else "its host name has no address"
-            return FarPeerStatus(report.name, "none", why, in_use=self.in_use(now))
+            return FarPeerStatus(report.name, "none", why, in_use=self.in_use(now), reason="silent")
         why = "it is a rendezvous" + (", reached over TLS because UDP does not answer" * self.over_tls)
-        return FarPeerStatus(report.name, "direct", why, "", report.address, self.in_use(now), report.mtu)
+        reason: Reason = "over-tls" if self.over_tls else "rendezvous"
+        return FarPeerStatus(report.name, "direct", why, "", report.address, self.in_use(now), report.mtu, reason=reason)
