@@ -45,7 +45,9 @@ class Device(Protocol):
 
 def port_of(config: Config) -> int:
     """The UDP port on which this node's WireGuard listens."""
-    return next((each.port for each in config.wireguard.rendezvous if each.node == config.node_name), NODE_PORT)
+    return next(
+        (each.port for each in config.wireguard.rendezvous if each.node == config.node_name), NODE_PORT
+    )
 
 
 def open_device(state_dir: Path, private_key: bytes, port: int) -> Device:
@@ -88,7 +90,9 @@ def _kind_of_link() -> str | None:
 def _make_in_kernel() -> bool:
     with Netlink() as kernel:
         try:
-            kernel.new(LINK, encode(LINK, ifname=WIREGUARD_LINK, linkinfo={"IFLA_INFO_KIND": "wireguard"}), CREATE)
+            kernel.new(
+                LINK, encode(LINK, ifname=WIREGUARD_LINK, linkinfo={"IFLA_INFO_KIND": "wireguard"}), CREATE
+            )
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:
                 raise

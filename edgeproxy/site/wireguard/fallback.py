@@ -40,13 +40,13 @@ class Fallback:
 
     async def start(self, address: str, public_key: str) -> None:
         """With a new connection: the old one has not been answering."""
-        from edgeproxy.site.wireguard.tls.client import TlsClient  # noqa: PLC0415 (it loads ssl)
+        from edgeproxy.site.wireguard.tls.client import TlsClient
 
         await self.stop()
         self._client = TlsClient(self._rendezvous, self._port, lambda: (address, public_key))
         self._client.on_lost.append(self._on_lost)
         self._task = asyncio.create_task(self._client.run(), name=f"wireguard-tls-{self._rendezvous.node}")
-        self._task.add_done_callback(lambda task: task.cancelled() or self._crashed())
+        self._task.add_done_callback(lambda task: None if task.cancelled() else self._crashed())
         await asyncio.sleep(0)  # A task that is cancelled before it has begun would not close its socket.
 
     async def stop(self) -> None:

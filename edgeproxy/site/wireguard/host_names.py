@@ -26,7 +26,9 @@ _PAUSE_SECONDS = 4  # Between lookups of one name.
 
 
 class HostNames:
-    def __init__(self, rendezvous: Sequence[Rendezvous], state_dir: Path, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, rendezvous: Sequence[Rendezvous], state_dir: Path, changed: Callable[[], None]
+    ) -> None:
         self._rendezvous, self._path, self._changed = rendezvous, state_dir / FILE_NAME, changed
         self.named = {index: Wakeup() for index, each in enumerate(rendezvous) if not _is_address(each.host)}
         self._found: dict[str, tuple[str, ...]] = {}
@@ -65,7 +67,9 @@ def usable(addresses: Sequence[str]) -> tuple[str, ...]:
     """In a fixed order, so that rotating answers are no change. The families take turns, IPv4 first."""
     sound = sorted({each for each in addresses if _is_address(each) and is_outside((each, 1))})
     families = [[each for each in sound if (":" in each) == is_ipv6] for is_ipv6 in (False, True)]
-    return tuple(sorted(sound, key=lambda each: (families[":" in each].index(each), ":" in each)))[:MAX_ADDRESSES]
+    return tuple(sorted(sound, key=lambda each: (families[":" in each].index(each), ":" in each)))[
+        :MAX_ADDRESSES
+    ]
 
 
 def _is_address(host: str) -> bool:

@@ -46,7 +46,9 @@ class KernelDevice:
         for reply in self._dump():
             for peer in map(unpack, _members(unpack(reply[4:]).get(_PEERS, b""))):
                 if _HANDSHAKE in peer:  # Otherwise it only continues a long list of addresses.
-                    (seconds,), (received,) = (struct.unpack_from("Q", peer[each]) for each in (_HANDSHAKE, _RECEIVED))
+                    (seconds,), (received,) = (
+                        struct.unpack_from("Q", peer[each]) for each in (_HANDSHAKE, _RECEIVED)
+                    )
                     key = b2a_base64(peer[_PUBLIC_KEY], newline=False).decode()
                     age = max(0, now - seconds) if seconds else NEVER
                     readings[key] = Reading(_read_endpoint(peer.get(_ENDPOINT, b"")), age, received)
@@ -99,13 +101,20 @@ def _peers(change: Write | Remove) -> Iterator[dict[int, bytes]]:
 def _pack_range(prefix: str) -> bytes:
     address, _, length = prefix.partition("/")
     return pack(
-        {_FAMILY: _U16.pack(socket.AF_INET), _ADDRESS: socket.inet_aton(address), _PREFIX_LENGTH: bytes([int(length)])}
+        {
+            _FAMILY: _U16.pack(socket.AF_INET),
+            _ADDRESS: socket.inet_aton(address),
+            _PREFIX_LENGTH: bytes([int(length)]),
+        }
     )
 
 
 def _pack_endpoint(address: str, port: int) -> bytes:
     """A sockaddr_in or a sockaddr_in6."""
-    start, packed = _U16.pack(domain := domain_of(address)) + port.to_bytes(2), socket.inet_pton(domain, address)
+    start, packed = (
+        _U16.pack(domain := domain_of(address)) + port.to_bytes(2),
+        socket.inet_pton(domain, address),
+    )
     return start + (packed + bytes(8) if domain == socket.AF_INET else bytes(4) + packed + bytes(4))
 
 
@@ -113,7 +122,9 @@ def _read_endpoint(raw: bytes) -> Endpoint | None:
     if not raw:
         return None
     (domain,) = _U16.unpack_from(raw)
-    return socket.inet_ntop(domain, raw[4:8] if domain == socket.AF_INET else raw[8:24]), int.from_bytes(raw[2:4])
+    return socket.inet_ntop(domain, raw[4:8] if domain == socket.AF_INET else raw[8:24]), int.from_bytes(
+        raw[2:4]
+    )
 
 
 def _members(nested: bytes) -> Iterator[bytes]:

@@ -73,7 +73,8 @@ class Mesh:
         self._wake, self._stale = Wakeup(), True
         self._host_names = HostNames(self._rendezvous, config.state_dir, self._inputs_changed)
         self._fallbacks = [
-            Fallback(each, self._port, partial(self._nudge, index)) for index, each in enumerate(self._rendezvous)
+            Fallback(each, self._port, partial(self._nudge, index))
+            for index, each in enumerate(self._rendezvous)
         ]
         self._device: Device | None = None
         self._table: Table | None = None
@@ -85,7 +86,7 @@ class Mesh:
         directory.observers.append(self._inputs_changed)
 
     def want(self, names: Iterable[str], lan: Mapping[str, str] | None = None) -> None:
-        """The nodes to which this one sends flows. Those in `lan` are reached at that address if they can be."""
+        """The nodes to which this one sends flows. `lan` has the addresses of those in its group."""
         if (wanted := frozenset(names)) != self._wanted or (lan or {}) != self._lan:
             self._wanted, self._lan = wanted, dict(lan or {})
             self._inputs_changed()
@@ -121,7 +122,7 @@ class Mesh:
         jobs |= {f"wireguard-host-{index}": self._host_names.keep(index) for index in self._host_names.named}
         jobs |= {f"wireguard-fallback-{index}": each.run() for index, each in enumerate(self._fallbacks)}
         if self._own_index is not None:
-            from edgeproxy.site.wireguard.tls.server import TlsServer  # noqa: PLC0415 (it loads ssl)
+            from edgeproxy.site.wireguard.tls.server import TlsServer
 
             self._tls_server = TlsServer(self._context, self._port, self._port, own.public_key)
             jobs["wireguard-tls-server"] = self._tls_server.run()
@@ -201,13 +202,17 @@ class Mesh:
 
     def _open(self, undo: ExitStack) -> Device:
         private_key = a2b_base64(self._directory.private_key_path.read_bytes())
-        return undo.enter_context(closing(open_device(self._context.config.state_dir, private_key, self._port)))
+        return undo.enter_context(
+            closing(open_device(self._context.config.state_dir, private_key, self._port))
+        )
 
     def _forget_device(self) -> None:
         self._device = self._table = None
 
     def _new_table(self, own: Identity, found: dict[str, Reading]) -> Table:
-        recent = {key: each for key, each in self._readings.items() if each.handshake_age < self._timings.session}
+        recent = {
+            key: each for key, each in self._readings.items() if each.handshake_age < self._timings.session
+        }
         earlier = {key: Reading(each.endpoint) for key, each in recent.items()} | found
         places = [(each.node, each.port) for each in self._rendezvous]
         return Table(own, places, earlier, self._mtus, self._addresses_of, os.urandom, self._timings)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
 from typing import NamedTuple
 
 from edgeproxy.dataplane.model import WIREGUARD_LINK
@@ -41,7 +42,9 @@ class Route(NamedTuple):
     @property
     def body(self) -> bytes:
         table = _LOCAL_TABLE if self.kind == _LOCAL else _MAIN_TABLE
-        header = ROUTE_HEADER.pack(socket.AF_INET, self.length, table, _OWNER, _SCOPES[self.kind], self.kind, 0)
+        header = ROUTE_HEADER.pack(
+            socket.AF_INET, self.length, table, _OWNER, _SCOPES[self.kind], self.kind, 0
+        )
         attributes = {_DST: socket.inet_aton(self.address), _PRIORITY: u32(self.kind == _UNREACHABLE)}
         attributes |= {_OIF: u32(self.link)} if self.link else {}
         attributes |= {_PREFSRC: socket.inet_aton(self.source)} if self.source else {}
@@ -56,10 +59,14 @@ def bring_up() -> None:
         kernel.new(LINK, encode(LINK, ifname=WIREGUARD_LINK, mtu=LINK_MTU, flags=IFF_UP, change=IFF_UP), 0)
 
 
-def wanted(link: int, own: Identity, count: int, own_index: int | None, mtus: Mapping[str, int]) -> Iterator[Route]:
+def wanted(
+    link: int, own: Identity, count: int, own_index: int | None, mtus: Mapping[str, int]
+) -> Iterator[Route]:
     """In an order in which they can be added. `own_index` is this node's among the `count` rendezvous."""
     ranges = [(end_address(0), own.end, FULL_SIZE)]
-    ranges += ((via_address(0, index), own.via(index), 0) for index in range(count) if own_index in (None, index))
+    ranges += (
+        (via_address(0, index), own.via(index), 0) for index in range(count) if own_index in (None, index)
+    )
     for network, address, mtu in ranges:
         yield Route(_UNREACHABLE, network, 8)
         yield Route(_LOCAL, address, 32, link)
@@ -108,8 +115,7 @@ def link_index() -> int:
 
 
 def _is_forwarding() -> bool:
-    with open(f"/proc/sys/net/ipv4/conf/{WIREGUARD_LINK}/forwarding", "rb") as file:
-        return bool(int(file.read()))
+    return bool(int(Path("/proc/sys/net/ipv4/conf", WIREGUARD_LINK, "forwarding").read_text()))
 
 
 def _read(kernel: Netlink) -> set[Route]:

@@ -49,6 +49,8 @@ def of_peers(
         if not fault:
             return status
         # A peer that has changed its key cannot answer under the old one.
-        return structs.replace(status, key_fault=fault.reason, why=str(fault) if status.path == "none" else status.why)
+        return structs.replace(
+            status, key_fault=fault.reason, why=str(fault) if status.path == "none" else status.why
+        )
 
     return tuple(map(one, sorted(names)))

@@ -1,8 +1,8 @@
 """wireguard-go, for a kernel that has no WireGuard. Every call blocks.
 
 It is driven through a socket in the state folder, so a new agent simply goes on with the process that its
-predecessor started. When that one dies with its pod, the leader starts another. The tun link is persistent, so
-routes and whatever is bound to it stay, and only the sessions are lost.
+predecessor started. When that one dies with its pod, the leader starts another. The tun link is persistent,
+so routes and whatever is bound to it stay, and only the sessions are lost.
 """
 
 import fcntl
@@ -22,7 +22,11 @@ from edgeproxy.runtime import programs
 from edgeproxy.site.wireguard.paths.actions import NEVER, Reading, Remove, Write, describe
 
 SOCKET_NAME = "wireguard-go.sock"
-TUN_MISSING, PROGRAM_MISSING, NO_RUN_FOLDER = "WireGuardTunMissing", "WireGuardGoMissing", "WireGuardGoNoFolder"
+TUN_MISSING, PROGRAM_MISSING, NO_RUN_FOLDER = (
+    "WireGuardTunMissing",
+    "WireGuardGoMissing",
+    "WireGuardGoNoFolder",
+)
 
 _TUN = "/dev/net/tun"
 _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN = 0x400454CA, 0x400454CB, 1  # linux/if_tun.h
@@ -72,7 +76,10 @@ class UserspaceDevice:
                 fields = peers[value] = {}
             fields[name] = value
         now = time.time()
-        return {b2a_base64(bytes.fromhex(key), newline=False).decode(): _reading(each, now) for key, each in peers.items()}
+        return {
+            b2a_base64(bytes.fromhex(key), newline=False).decode(): _reading(each, now)
+            for key, each in peers.items()
+        }
 
     def write(self, changes: Sequence[Write | Remove]) -> None:
         self._ask(["set=1", *(line for change in changes for line in _lines(change))])
@@ -157,7 +164,10 @@ def _start(folders: Sequence[Path]) -> socket.socket:
         environment = {name: str(value) for name, value in settings.items()} | {"LOG_LEVEL": "silent"}
         _children.append(
             subprocess.Popen(
-                [program, WIREGUARD_LINK], stdin=subprocess.DEVNULL, pass_fds=(tun, listener.fileno()), env=environment
+                [program, WIREGUARD_LINK],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(tun, listener.fileno()),
+                env=environment,
             )
         )
         if not (connection := _connect(folders)):
@@ -171,7 +181,9 @@ def _open_tun() -> Iterator[int]:
         tun = os.open(_TUN, os.O_RDWR)
     except OSError as error:
         remedy = "load the module wireguard, or load tun and let the agent's container use that device"
-        raise DeviceError(TUN_MISSING, f"{_NO_MODULE} {_TUN} cannot be opened ({error.strerror}): {remedy}") from error
+        raise DeviceError(
+            TUN_MISSING, f"{_NO_MODULE} {_TUN} cannot be opened ({error.strerror}): {remedy}"
+        ) from error
     try:
         fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", WIREGUARD_LINK.encode(), _IFF_TUN))
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)

@@ -83,9 +83,15 @@ class Wire:
         self._forgetting: asyncio.TimerHandle | None = None
         self._probes: dict[int, socket.socket] = {}
         with ExitStack() as undo:
-            self._messages = undo.enter_context(self._inside(socket.SOCK_DGRAM, 0, messages.PORT, _PMTUDISC_DONT))
-            self._echoes = undo.enter_context(self._inside(socket.SOCK_RAW, socket.IPPROTO_ICMP, 0, _PMTUDISC_PROBE))
-            self._usage = undo.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+            self._messages = undo.enter_context(
+                self._inside(socket.SOCK_DGRAM, 0, messages.PORT, _PMTUDISC_DONT)
+            )
+            self._echoes = undo.enter_context(
+                self._inside(socket.SOCK_RAW, socket.IPPROTO_ICMP, 0, _PMTUDISC_PROBE)
+            )
+            self._usage = undo.enter_context(
+                socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            )
             self._filter_echoes()
             self._filter_usage()
             self._usage.bind((WIREGUARD_LINK, _ETH_P_ALL))
@@ -118,7 +124,10 @@ class Wire:
             self._loop.remove_reader(each.fileno())
             each.close()
         for domain in (socket.AF_INET, socket.AF_INET6) if wanted and not self._probes else ():
-            with suppress(OSError), socket.socket(domain, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_UDP) as raw:
+            with (
+                suppress(OSError),
+                socket.socket(domain, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_UDP) as raw,
+            ):
                 attach_filter(raw, _probe_filter(domain, self._port))
                 if domain == socket.AF_INET6:
                     raw.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_CHECKSUM, _UDP_CHECKSUM_AT)
@@ -133,7 +142,11 @@ class Wire:
                 self._echoes.sendto(packets.echo(action.size), (action.to, 0))
             elif raw := self._probes.get(domain_of(action.to[0])):
                 is_ipv4 = raw.family == socket.AF_INET
-                option = (socket.IPPROTO_IP, socket.IP_TTL) if is_ipv4 else (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS)
+                option = (
+                    (socket.IPPROTO_IP, socket.IP_TTL)
+                    if is_ipv4
+                    else (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS)
+                )
                 raw.setsockopt(*option, action.hops)
                 raw.sendto(packets.datagram(self._port, action.to[1], action.payload), (action.to[0], 0))
 
@@ -142,7 +155,10 @@ class Wire:
             inside.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, WIREGUARD_LINK.encode())
             inside.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # A leader that hangs keeps its own.
             inside.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, discovery)
-            for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):  # What waits for a handshake is charged to it.
+            for option in (
+                socket.SO_RCVBUF,
+                socket.SO_SNDBUF,
+            ):  # What waits for a handshake is charged to it.
                 set_buffer_size(inside, option, _BUFFER_BYTES)
             inside.bind((self._own.end, port))
             return inside.dup()
@@ -157,7 +173,11 @@ class Wire:
 
     def _read_messages(self) -> None:
         for datagram, (address, port) in _waiting(self._messages, messages.MAX_MESSAGE + 1):
-            if (sender := _number_of(address)) and port == messages.PORT and (message := messages.read(datagram)):
+            if (
+                (sender := _number_of(address))
+                and port == messages.PORT
+                and (message := messages.read(datagram))
+            ):
                 self._add(sender, Heard(sender, message))
 
     def _read_echoes(self) -> None:
@@ -193,7 +213,9 @@ class Wire:
 
     def _filter_usage(self) -> None:
         with suppress(OSError):
-            attach_filter(self._usage, _usage_filter(self._noted) if len(self._noted) <= MAX_NOTED else [_DROP])
+            attach_filter(
+                self._usage, _usage_filter(self._noted) if len(self._noted) <= MAX_NOTED else [_DROP]
+            )
 
     def _filter_echoes(self) -> None:
         """A rendezvous must not wake for the echoes of a thousand nodes."""

@@ -123,4 +123,6 @@ def read_probe(datagram: bytes) -> Probe | None:
     if len(datagram) != _PROBE.size:
         return None
     magic, kind, sender, nonce = _PROBE.unpack(datagram)
-    return Probe(Kind(kind), sender, nonce) if magic == PROBE_MAGIC and kind in (Kind.PING, Kind.PONG) else None
+    return (
+        Probe(Kind(kind), sender, nonce) if magic == PROBE_MAGIC and kind in (Kind.PING, Kind.PONG) else None
+    )

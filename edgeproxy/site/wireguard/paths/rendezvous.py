@@ -50,7 +50,7 @@ class ToClient(Path):
         has_session = reading.handshake_age != NEVER
         self.connected = has_session and now < self._received_at + self._timings.client_silence
         if has_session and not self.connected:
-            # WireGuard refuses a handshake that is dated before the last, and a node may reboot into the past.
+            # WireGuard refuses a handshake dated before the last, and a node may reboot into the past.
             self._do(Write(self.peer.public_key, None, self._allowed, afresh=True))
 
     def tick(self, now: float) -> None:
@@ -62,11 +62,17 @@ class ToClient(Path):
     def status(self, now: float) -> FarPeerStatus:
         name, in_use = self.peer.node, self.in_use(now)
         if not (self.connected and self.endpoint):
-            return FarPeerStatus(name, "none", "it is not connected to this rendezvous", in_use=in_use, reason="absent")
+            return FarPeerStatus(
+                name, "none", "it is not connected to this rendezvous", in_use=in_use, reason="absent"
+            )
         if is_over_tls(self.endpoint):
-            return FarPeerStatus(name, "direct", "it dials this rendezvous over TLS", in_use=in_use, reason="over-tls")
+            return FarPeerStatus(
+                name, "direct", "it dials this rendezvous over TLS", in_use=in_use, reason="over-tls"
+            )
         why, endpoint = "it dials this rendezvous", describe(self.endpoint)
-        return FarPeerStatus(name, "direct", why, "", endpoint, in_use, self.sizes.narrow, reason="rendezvous")
+        return FarPeerStatus(
+            name, "direct", why, "", endpoint, in_use, self.sizes.narrow, reason="rendezvous"
+        )
 
 
 def answers(question: Call | Locate, asker: ToClient, by_number: Mapping[int, Path]) -> list[Say]:
@@ -76,7 +82,9 @@ def answers(question: Call | Locate, asker: ToClient, by_number: Mapping[int, Pa
     replies = [] if other.connected else [Say(asker.end, Absent(question.number, has_key=True))]
     if isinstance(question, Call):  # Whatever the last reading says: the node may have connected since.
         caller = asker.peer
-        replies.append(Say(other.end, Introduce(caller.node, caller.number, caller.public_key, question.afresh)))
+        replies.append(
+            Say(other.end, Introduce(caller.node, caller.number, caller.public_key, question.afresh))
+        )
     elif other.connected and other.endpoint:
         address, port = (b"", 0) if is_over_tls(other.endpoint) else _packed(*other.endpoint)
         replies.append(Say(asker.end, Located(question.number, address, port)))

@@ -1,9 +1,9 @@
 """The largest packet that a path carries, found by echoes of full size. No I/O.
 
 Theory of operation. ICMP's "too big" is often filtered, and fragments are often dropped, so only an answer
-counts. A *round* tries one size, its target. If that has no answer, it tries the target and every smaller size
-a few times more. An answer to the target ends the round. If none comes, the MTU becomes the largest size that
-was answered, provided that enough were answered to show that the path itself works.
+counts. A *round* tries one size, its target. If that has no answer, it tries the target and every smaller
+size a few times more. An answer to the target ends the round. If none comes, the MTU becomes the largest size
+that was answered, provided that enough were answered to show that the path itself works.
 
 Larger packets are then fragmented inside the tunnel, where no router can tell.
 """

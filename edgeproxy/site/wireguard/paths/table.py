@@ -14,7 +14,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from edgeproxy.site.wireguard.identity import Identity, is_sound
 from edgeproxy.site.wireguard.paths import rendezvous
-from edgeproxy.site.wireguard.paths.actions import NEVER, Action, Reading, Release, Remove, Surroundings, Write
+from edgeproxy.site.wireguard.paths.actions import (
+    NEVER,
+    Action,
+    Reading,
+    Release,
+    Remove,
+    Surroundings,
+    Write,
+)
 from edgeproxy.site.wireguard.paths.messages import (
     Absent,
     Call,
@@ -80,7 +88,9 @@ class Table:
 
     def next_reading(self, asked: bool = False) -> float:
         """`asked` says that messages wait, which a rendezvous answers from its reading."""
-        busy = (asked and self._own_index is not None) or self._traffic_at > self._read_at - self._timings.echo
+        busy = (
+            asked and self._own_index is not None
+        ) or self._traffic_at > self._read_at - self._timings.echo
         pause = self._timings.read_busy * max(1, len(self.paths) / _PEERS_A_READING)
         return self._read_at + (pause if busy else max(self._timings.read_idle, 2 * pause))
 
@@ -170,7 +180,8 @@ class Table:
             link.tick(now)
         self._follow_links(now)
         batch = _BATCH if now >= self._next_batch else 0
-        self._due, muted = NEVER, []
+        self._due = NEVER
+        muted: list[str] = []
         for path in sorted(self._awake, key=lambda each: each.peer.number):
             # Thousands of idle peers may be due at once, as after a restart.
             is_paced = not (path.in_use(now) or path.search or isinstance(path, ToRendezvous))
@@ -214,7 +225,9 @@ class Table:
             self._keep(client := ToClient(self._around, peer, self._own_index))
             client.start(earlier, now)
         else:
-            self._keep(other := ToPeer(self._around, peer, self.links, len(self._rendezvous), self._node_addresses))
+            self._keep(
+                other := ToPeer(self._around, peer, self.links, len(self._rendezvous), self._node_addresses)
+            )
             other.set_lan(lan, now)
             other.start(earlier, now)
 

@@ -204,7 +204,10 @@ class ToPeer(Path):
         places, relay = self._resting_places(), self.relay
         self._gives_up_at, self._next_echo = NEVER, now if self.in_use(now) else NEVER
         if relay is None and self.endpoint:
-            self._why_relayed = ("direct-lost", f"the direct path to {describe(self.endpoint)} stopped answering")
+            self._why_relayed = (
+                "direct-lost",
+                f"the direct path to {describe(self.endpoint)} stopped answering",
+            )
             self._next_search = now + doubled(
                 self._timings.silence, self._lost_directs, self._timings.max_search_again
             )
@@ -254,7 +257,10 @@ class ToPeer(Path):
         elif not search.peer_took_part:
             self._why_relayed = ("punch-failed", "its agent took no part in the search for a direct path")
         else:
-            self._why_relayed = ("punch-failed", "no probe got through: a NAT picks random ports, or a firewall is in the way")
+            self._why_relayed = (
+                "punch-failed",
+                "no probe got through: a NAT picks random ports, or a firewall is in the way",
+            )
 
     def status(self, now: float) -> FarPeerStatus:
         link = None if self.relay is None else self._links.get(self.relay)

@@ -173,4 +173,6 @@ class ToRendezvous(Path):
             return FarPeerStatus(report.name, "none", why, in_use=self.in_use(now), reason="silent")
         why = "it is a rendezvous" + (", reached over TLS because UDP does not answer" * self.over_tls)
         reason: Reason = "over-tls" if self.over_tls else "rendezvous"
-        return FarPeerStatus(report.name, "direct", why, "", report.address, self.in_use(now), report.mtu, reason=reason)
+        return FarPeerStatus(
+            report.name, "direct", why, "", report.address, self.in_use(now), report.mtu, reason=reason
+        )
