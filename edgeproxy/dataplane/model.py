@@ -14,6 +14,14 @@ HOP_PORT = 4793  # UDP. Clear of the 4789 and 8472 that network plugins use for 
 # Nodes' addresses inside the tunnel: a reserved range, which no LAN uses, and a unique local one (RFC 4193).
 TUNNEL_RANGES: dict[Family, str] = {4: "240.0.0.0/5", 6: "fd65:6467:6570::/48"}
 
+# An encrypted hop is a second VXLAN link, whose frames travel inside WireGuard. Its port is its own, so that
+# no frame from WireGuard can land on the first link, nor one from the LAN on this.
+FAR_LINK, FAR_PORT = "edgeproxy-far", 4792
+FAR_RANGES: dict[Family, str] = {4: "254.0.0.0/8", 6: "fd65:6467:6570:1::/64"}  # Nodes' addresses on it.
+WIREGUARD_LINK = "edgeproxy-wg"
+# Nodes' addresses on that link. The frames go between those of the first range.
+END_RANGE, WIREGUARD_RANGES = "248.0.0.0/8", ("248.0.0.0/6", "252.0.0.0/7")
+
 DNS_LINK = "edgeproxy0"
 # The source ports of our checks of pods' paths. They are privileged, so no resolver picks one.
 CHECK_PORTS = range(512, 768)
