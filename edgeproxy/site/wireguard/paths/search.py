@@ -44,6 +44,7 @@ class Search:
         self._hops = _OPENING_HOPS[attempt % len(_OPENING_HOPS)]
         self._nonce, self._theirs = around.random(NONCE_BYTES), b""
         self._peer_has_ours, self._owes_offer, self._pongs = False, False, 0
+        self._early_ping: Endpoint | None = None
 
     @property
     def due(self) -> float:
@@ -63,6 +64,8 @@ class Search:
         self._owes_offer |= not offer.has_yours
         if offer.nonce != self._theirs:
             self._theirs, self._owes_offer, self._next_try = offer.nonce, True, now
+            if self._early_ping:
+                self._send(Kind.PONG, self._early_ping)
 
     def probed(self, probe: Probe, source: Endpoint) -> None:
         if probe.nonce != self._nonce or not is_outside(source):
@@ -71,7 +74,9 @@ class Search:
             self.found = self.found or source
             return
         is_new = self._consider(source)
-        if self._theirs and self._pongs < _MAX_PONGS:
+        if not self._theirs:
+            self._early_ping = source  # It has overtaken the offer.
+        elif self._pongs < _MAX_PONGS:
             self._pongs += 1
             self._send(Kind.PONG, source)
             if is_new and not self.found:

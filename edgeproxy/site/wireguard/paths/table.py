@@ -74,7 +74,7 @@ class Table:
         self._callers: dict[str, float] = {}  # Since when.
         self._up: set[int] = set()
         self._muted: tuple[str, ...] = ()
-        self._read_at = self._traffic_at = self._next_batch = -NEVER
+        self._read_at = self._busy_at = self._next_batch = -NEVER
         self._due = NEVER
 
     @property
@@ -90,7 +90,7 @@ class Table:
         """`asked` says that messages wait, which a rendezvous answers from its reading."""
         busy = (
             asked and self._own_index is not None
-        ) or self._traffic_at > self._read_at - self._timings.echo
+        ) or self._busy_at > self._read_at - self._timings.echo
         pause = self._timings.read_busy * max(1, len(self.paths) / _PEERS_A_READING)
         return self._read_at + (pause if busy else max(self._timings.read_idle, 2 * pause))
 
@@ -142,7 +142,7 @@ class Table:
 
     def traffic(self, number: int, large: bool, now: float) -> None:
         if path := self._woken(number):
-            self._traffic_at = now
+            self._busy_at = now
             path.traffic(large, now)
 
     def answered(self, number: int, size: int, now: float) -> None:
@@ -162,7 +162,8 @@ class Table:
         return None
 
     def receive(self, sender: int, message: Message, now: float) -> None:
-        path = self._woken(sender)
+        if isinstance(path := self._woken(sender), ToClient):
+            self._busy_at = now
         if isinstance(message, Call | Locate):
             if isinstance(path, ToClient):
                 self._actions += rendezvous.answers(message, path, self._by_number)

@@ -41,6 +41,7 @@ from edgeproxy.site.wireguard.paths.search import Search
 from edgeproxy.site.wireguard.paths.to_rendezvous import ToRendezvous
 
 _NOT_SOUGHT: tuple[Reason, str] = ("idle", "a direct path is sought only while there is traffic")
+_OVER_TLS: tuple[Reason, str] = ("over-tls", "this node's site blocks UDP")
 
 
 class ToPeer(Path):
@@ -80,6 +81,10 @@ class ToPeer(Path):
     @property
     def _is_punched(self) -> bool:
         return self.endpoint != self.lan and self.relay is None
+
+    @property
+    def _is_over_tls(self) -> bool:
+        return any(link.over_tls for link in self._links.values() if link.index == self.relay)
 
     def start(self, earlier: Reading | None, now: float) -> None:
         self._do(Write(self.peer.public_key, allowed=(f"{self.end}/32",), keepalive=0))
@@ -129,13 +134,12 @@ class ToPeer(Path):
         super().answered(size, now)
         self._hear(now)
         self._next_echo, self._gives_up_at, self._failures = NEVER, NEVER, 0
-        if not self._sized:
+        if not self._sized and self.in_use(now):
             self._sized = True
             self.sizes.check(now)
         if self.relay is not None and self.in_use(now) and not self.search and now >= self._next_search:
-            link = self._links.get(self.relay)
-            if link and link.over_tls and not self.lan:
-                self._why_relayed = ("over-tls", "this node's site blocks UDP")
+            if self._is_over_tls and not self.lan:
+                self._why_relayed = _OVER_TLS
             else:
                 self._begin_search(now)
 
@@ -176,6 +180,7 @@ class ToPeer(Path):
         if now >= self._greet_at:
             self._greet_at = NEVER
             self._do(Say(self.end, Hello()))
+            self._do(Echo(self.end))
         if now >= self._next_echo:
             self._do(Echo(self.end))
             self._gives_up_at = min(self._gives_up_at, now + self._timings.silence)
@@ -252,7 +257,9 @@ class ToPeer(Path):
 
     def _not_found(self, search: Search, now: float) -> None:
         self._next_search = now + self._search_pause()
-        if search.peer_is_on_tls:
+        if self._is_over_tls:
+            self._why_relayed = _OVER_TLS
+        elif search.peer_is_on_tls:
             self._why_relayed = ("over-tls", "its site blocks UDP")
         elif not search.peer_took_part:
             self._why_relayed = ("punch-failed", "its agent took no part in the search for a direct path")

@@ -21,13 +21,14 @@ from edgeproxy.site.wireguard.paths.actions import (
     Echo,
     Reading,
     Resolve,
+    Say,
     Surroundings,
     UseTls,
     Write,
     describe,
     is_over_tls,
 )
-from edgeproxy.site.wireguard.paths.messages import Endpoint
+from edgeproxy.site.wireguard.paths.messages import Endpoint, Hello
 from edgeproxy.site.wireguard.paths.path import Path
 from edgeproxy.site.wireguard.paths.search import Search
 
@@ -88,6 +89,7 @@ class ToRendezvous(Path):
         if not self.up:
             self.up = self._was_up = True
             self._last_good, self._turns = self._way, 0
+            self._do(Say(self.end, Hello()))  # Its agent then looks at its device.
             self.sizes.path_changed()
             self.sizes.check(now)
             self._next_search = now + self._timings.retry
