@@ -88,9 +88,7 @@ class Table:
 
     def next_reading(self, asked: bool = False) -> float:
         """`asked` says that messages wait, which a rendezvous answers from its reading."""
-        busy = (
-            asked and self._own_index is not None
-        ) or self._busy_at > self._read_at - self._timings.echo
+        busy = (asked and self._own_index is not None) or self._busy_at > self._read_at - self._timings.echo
         pause = self._timings.read_busy * max(1, len(self.paths) / _PEERS_A_READING)
         return self._read_at + (pause if busy else max(self._timings.read_idle, 2 * pause))
 
