@@ -17,6 +17,7 @@ No two peers may have one number or one key. Whoever has it keeps it, and betwee
 sorts first wins.
 """
 
+import re
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
@@ -29,6 +30,8 @@ from edgeproxy.site.wireguard.publication import publication_of
 
 MAX_CALLERS = 5000  # The most nodes that Kubernetes supports.
 MAX_IDLE_PINS = 5000  # Of nodes that are no longer peers. The longest idle go first.
+
+_NODE_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 
 class Pin(Struct, frozen=True, gc=False):
@@ -45,13 +48,16 @@ class Keyring:
         self.believed: dict[str, Identity] = {}
         self.faults: dict[str, KeyFault] = {}
         self.by_number: dict[int, Identity] = {}
-        self._read: dict[str, KeyFault | None] = {}  # The Nodes that have been read, and what is wrong there.
+        # The Nodes that have been read, and what is wrong there.
+        self._read: dict[str, tuple[Node | None, KeyFault | None]] = {}
 
     def observe(self, name: str, node: Node | None) -> None:
         """Take in what the cluster says now. None: it has no such Node."""
-        pin, self._read[name] = judge(name, node, self.pins.get(name))
-        if pin:
-            self.pins[name] = pin
+        if name not in self._read or self._read[name][0] is not node:
+            pin, fault = judge(name, node, self.pins.get(name))
+            self._read[name] = node, fault
+            if pin:
+                self.pins[name] = pin
         if name in self.callers:
             self.callers[name] = None
 
@@ -60,7 +66,8 @@ class Keyring:
         return {name for name, pin in self.pins.items() if not pin.revoked}
 
     def introduce(self, caller: Identity) -> None:
-        if is_sound(caller) and (caller.node in self.callers or len(self.callers) < MAX_CALLERS):
+        has_room = caller.node in self.callers or len(self.callers) < MAX_CALLERS
+        if has_room and _NODE_NAME.fullmatch(caller.node) and is_sound(caller):
             known = caller.node in self._read or caller.node in self.pins
             self.callers[caller.node] = None if known else caller
 
@@ -72,7 +79,7 @@ class Keyring:
         claims.sort(
             key=lambda each: (each.node not in self.pins, self.believed.get(each.node) != each, each.node)
         )
-        self.faults = {name: fault for name in peers if (fault := self._read.get(name))}
+        self.faults = {name: fault for name, (_, fault) in self._read.items() if fault}
         self._admit(claims, own)
         for name in peers - self.believed.keys() - self.faults.keys():
             self.faults[name] = faults.missing(name) if name in self.pins else faults.not_looked_up(name)
@@ -96,7 +103,7 @@ class Keyring:
         self.by_number = by_number
 
     def _forget_all_but(self, peers: set[str]) -> None:
-        self._read = {name: fault for name, fault in self._read.items() if name in peers}
+        self._read = {name: reading for name, reading in self._read.items() if name in peers}
         idle = [name for name in self.pins if name not in peers][-MAX_IDLE_PINS:]
         self.pins = {name: self.pins[name] for name in (*idle, *sorted(peers & self.pins.keys()))}
 

@@ -50,12 +50,13 @@ def shown_by(node: Node | None) -> Publication | None:
 
 def number_for(own: Node, others: Iterable[Node]) -> int:
     """A newcomer takes a free number. If two took one at once, the name that sorts first keeps it."""
-    held = [
-        (shown.number, node.name) for node in others if node.name != own.name and (shown := shown_by(node))
-    ]
+    choices = numbers_for(own.name)
+    starts = tuple(map(str, choices))  # A rendezvous has thousands of Nodes, and need not parse each.
+    rivals = (node for node in others if node.wireguard.lstrip().startswith(starts) and node.name != own.name)
+    held = [(shown.number, node.name) for node in rivals if (shown := shown_by(node))]
     if (ours := shown_by(own)) and not any(each == ours.number and name < own.name for each, name in held):
         return ours.number
-    choices, taken = numbers_for(own.name), {number for number, _ in held}
+    taken = {number for number, _ in held}
     return next((number for number in choices if number not in taken), choices[0])
 
 

@@ -85,6 +85,7 @@ def test_a_rendezvous_can_let_a_caller_in_and_no_more():
     ring, word = Keyring({}, {}), Identity("far", numbers_for("far")[0], B)
     ring.introduce(word)
     ring.introduce(Identity("other", OWN.number, C))
+    ring.introduce(Identity("a\nname", numbers_for("a\nname")[0], C))
     ring.settle(set(), OWN)
     assert ring.believed == {"far": word}
     ring.settle({"far"}, OWN)
