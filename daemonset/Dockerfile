@@ -11,7 +11,8 @@ RUN printf 'path-exclude=%s/*\n' /usr/share/doc /usr/share/man /usr/share/locale
     && echo 'path-include=/usr/share/doc/*/copyright' >> /etc/dpkg/dpkg.cfg.d/edgeproxy \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        arptables ca-certificates iptables keepalived libbpf1 libyaml-0-2 nftables python3 \
+        arptables ca-certificates iptables keepalived libbpf1 libyaml-0-2 nftables openssl python3 \
+        wireguard-go wireguard-tools \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt /var/cache/debconf/*-old /var/log/*
 
 # This stage runs on the builder's own processor, since compiling under emulation is many times slower.

@@ -28,6 +28,10 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- if .Values.dns.resolvConf }}
 - {name: resolver, mountPath: /run/resolver, readOnly: true}
 {{- end }}
+{{- if include "edgeproxy.wireguard" . }}
+- {name: tun, mountPath: /dev/net, readOnly: true}
+- {name: wireguard-go, mountPath: /run/wireguard}
+{{- end }}
 {{- end }}
 
 {{- define "edgeproxy.agentHostVolumes" -}}
@@ -43,5 +47,12 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- with .Values.dns.resolvConf }}
 - name: resolver
   hostPath: {path: {{ dir . | quote }}, type: Directory}
+{{- end }}
+{{- if include "edgeproxy.wireguard" . }}
+{{- /* For wireguard-go. It is the folder, so that the pod also starts on a node that has no tun device. */}}
+- name: tun
+  hostPath: {path: /dev/net, type: DirectoryOrCreate}
+- name: wireguard-go
+  emptyDir: {medium: Memory, sizeLimit: 1Mi}
 {{- end }}
 {{- end }}

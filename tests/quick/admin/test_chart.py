@@ -141,6 +141,17 @@ def test_wireguard_and_its_rendezvous_reach_their_flags_only_when_it_is_on():
         assert render(API, places, off) == render(API) == render(API, "wireguard=null")
 
 
+def test_only_with_wireguard_does_the_pod_get_what_wireguard_go_needs():
+    def mounts(*values):
+        pod = pod_of(render(API, *values))
+        volumes = {each.pop("name"): each for each in pod["volumes"]}
+        return {each["mountPath"]: volumes[each["name"]] for each in pod["containers"][0]["volumeMounts"]}
+
+    on, off = mounts("wireguard.mode=all", "wireguard.rendezvous={a=vpn.example:4795}"), mounts()
+    assert on.keys() - off.keys() == {"/dev/net", "/run/wireguard"}
+    assert on["/dev/net"] == {"hostPath": {"path": "/dev/net", "type": "DirectoryOrCreate"}}
+
+
 def test_the_sites_names_reach_the_files_that_the_agent_is_told_to_read():
     objects = render("dns.records= A 192.0.2.1,dns.groups.east.hosts=192.0.2.2 b.test", files=["k3s"])
     pod, flags = pod_of(objects), flags_of(objects)
