@@ -12,22 +12,26 @@ from edgeproxy.admin.doctor.findings import Finding
 from edgeproxy.admin.doctor.gather import look_at_host, look_at_process
 from edgeproxy.admin.local_socket import NoAgentError, Question, ask
 from edgeproxy.admin.reporter import Reporter
-from edgeproxy.cli import flags, node_view, tables
+from edgeproxy.cli import all_nodes, flags, node_view, tables
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.problems import Problem
 
-_COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "error": "red"}
 _INDENT = " " * 9
 
 
 @click.command()
 @flags.output
+@all_nodes.options
 @flags.agent
 def doctor(**given: Any) -> int:
     """Check this node, and give a remedy for each fault. The exit status is 1 if there is an error.
 
     It takes its settings from the running agent. Before there is one, give it the flags of `run`.
     """
+    if all_nodes.is_asked(given, ("kubeconfig",)):
+        from edgeproxy.cli import fleet_output
+
+        return fleet_output.doctor(given)
     try:
         agent = ask(given["state_dir"], Question("doctor"), AgentEvidence)
     except NoAgentError:
@@ -54,7 +58,9 @@ def _in_place_of_agent(given: dict[str, Any]) -> AgentEvidence:
 
 
 def _print(finding: Finding) -> None:
-    click.echo(click.style(finding.result.ljust(len(_INDENT)), fg=_COLOURS[finding.result]) + finding.check)
+    click.echo(
+        click.style(finding.result.ljust(len(_INDENT)), fg=tables.COLOURS.get(finding.result)) + finding.check
+    )
     if finding.message:
         tables.print_paragraph(finding.message, _INDENT)
         # Not wrapped, so that a command in it can be copied.

@@ -1,25 +1,36 @@
 """`edgeproxy status`"""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import click
 
 from edgeproxy.admin.local_socket import Question, ask
 from edgeproxy.admin.reports import KernelDnsReport, SourceReport, Status
-from edgeproxy.cli import flags, tables, wireguard_output
+from edgeproxy.cli import all_nodes, flags, tables, wireguard_output
 from edgeproxy.site.status import GatewayStatus, PeerStatus, SiteStatus
 
 
 @click.command()
 @flags.state_dir
 @flags.output
-def status(state_dir: Path, output: str) -> None:
+@all_nodes.options
+@flags.kubeconfig
+def status(**given: Any) -> int:
     """Show this node's agent: its group, its source, and what is wrong now."""
-    report = ask(state_dir, Question("status"), Status)
-    if output == "json":
+    if all_nodes.is_asked(given):
+        from edgeproxy.cli import fleet_output
+
+        return fleet_output.status(given)
+    report = ask(given["state_dir"], Question("status"), Status)
+    if given["output"] == "json":
         tables.print_json(report)
-        return
+    else:
+        _print(report)
+    return 0
+
+
+def _print(report: Status) -> None:
     wireguard = report.site.wireguard if report.site else None
     tables.print_fields(
         [

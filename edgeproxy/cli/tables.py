@@ -7,6 +7,7 @@ import click
 import msgspec
 
 NOTHING = "-"
+COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}  # By a finding's result.
 _GAP = "   "
 _WIDTH = 100
 

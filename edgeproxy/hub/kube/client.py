@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -22,6 +22,9 @@ from edgeproxy.runtime.errors import FatalError
 REQUEST_SECONDS = 30
 PAGE = 500
 _WATCH_GRACE_SECONDS = 15  # The server ends a watch itself, but not over a dead link.
+# Of `kubectl exec`. From 1.30 the API server speaks the first itself; before, it passes the second on.
+_EXEC_PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
+_STDOUT, _STDERR, _OUTCOME = b"\1", b"\2", b"\3"  # A message's first byte.
 
 _T = TypeVar("_T")
 
@@ -30,6 +33,12 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status  # 0: there was no answer.
+
+
+class Executed(NamedTuple):
+    stdout: bytes
+    stderr: bytes
+    failure: str  # Empty if the command's exit status was 0.
 
 
 class Client:
@@ -52,10 +61,10 @@ class Client:
                 return None
             raise
 
-    async def pages(self, kind: Kind, selector: str = "") -> AsyncIterator[Object]:
+    async def pages(self, kind: Kind, selector: str = "", namespace: str = "") -> AsyncIterator[Object]:
         query = {"labelSelector": selector, "limit": str(PAGE), "continue": ""}
         while True:
-            page = await self.request("GET", kind.path(), None, **query)
+            page = await self.request("GET", kind.path(namespace), None, **query)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
@@ -79,16 +88,63 @@ class Client:
                         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                     yield event["type"], event["object"]
 
+    async def execute(self, pod_path: str, container: str, command: Sequence[str], limit: int) -> Executed:
+        """As `kubectl exec`, with at most `limit` bytes of output. The caller bounds the time."""
+
+        async def check(response: aiohttp.ClientResponse) -> None:
+            if response.status != 101:  # The library would drop the body, which says why.
+                raise await self._refusal(response, pod_path)
+
+        query = [("container", container), ("stdout", "true"), ("stderr", "true")]
+        query += [("command", word) for word in command]
+        channels, size = {name: bytearray() for name in (_STDOUT, _STDERR, _OUTCOME)}, 0
+        shared = self._rest.pool_manager
+        with self._translated():
+            async with aiohttp.ClientSession(
+                connector=shared.connector,
+                connector_owner=False,
+                trust_env=shared.trust_env,
+                raise_for_status=check,
+            ) as session:
+                socket = await session.ws_connect(
+                    f"{self._configuration.host}{pod_path}/exec",
+                    params=query,
+                    protocols=_EXEC_PROTOCOLS,
+                    headers=await self._headers(),
+                    proxy=self._rest.proxy,
+                    server_hostname=self._configuration.tls_server_name,
+                )
+                try:
+                    async for message in socket:
+                        if message.type == aiohttp.WSMsgType.BINARY and message.data[:1] in channels:
+                            channels[message.data[:1]] += message.data[1:]
+                            if (size := size + len(message.data) - 1) > limit:
+                                return Executed(b"", b"", f"it printed more than {limit} bytes")
+                finally:
+                    with suppress(TimeoutError):  # A far end that is silent would be waited for.
+                        await asyncio.wait_for(socket.close(), 1)
+            if not channels[_OUTCOME]:
+                raise ApiError(0, "the connection ended before the command did")
+            outcome = decode(bytes(channels[_OUTCOME]))
+        failure = "" if outcome.get("status") == "Success" else str(outcome.get("message") or "it failed")
+        if failure and outcome.get("reason") != "NonZeroExitCode":
+            raise ApiError(outcome.get("code") or 500, failure)
+        return Executed(bytes(channels[_STDOUT]), bytes(channels[_STDERR]), failure)
+
+    async def _headers(self) -> dict[str, str]:
+        credentials = (await self._configuration.auth_settings()).values()
+        return {"User-Agent": f"edgeproxy-hub/{__version__}"} | {
+            each["key"]: each["value"] for each in credentials
+        }
+
     async def _open(
         self, method: str, path: str, body: Object | None, query: Mapping[str, str], seconds: float
     ) -> aiohttp.ClientResponse:
         headers = {
             "Accept": "application/json",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
-            "User-Agent": f"edgeproxy-hub/{__version__}",
+            **await self._headers(),
         }
-        for credential in (await self._configuration.auth_settings()).values():
-            headers[credential["key"]] = credential["value"]
         response: aiohttp.ClientResponse = await self._rest.request(
             method,
             f"{self._configuration.host}{path}",
@@ -100,6 +156,9 @@ class Client:
         )
         if response.status < 300:
             return response
+        raise await self._refusal(response, path)
+
+    async def _refusal(self, response: aiohttp.ClientResponse, path: str) -> ApiError:
         async with response:
             message = _message(await response.read(), path, response.status)
         if response.status == 401:  # A token file or an exec plugin may have a newer token by now.
@@ -107,7 +166,7 @@ class Client:
                 await _load(self._kubeconfig, self._configuration)
             except FatalError as error:
                 message += f"; {error}"
-        raise ApiError(response.status, message)
+        return ApiError(response.status, message)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
