@@ -61,6 +61,10 @@ metricsAddress: 127.0.0.1:10249
 prometheusOperator:
   enabled: false
   labels: {} # Those by which your Prometheus selects monitors and rules.
+# dashboard.json as a ConfigMap, for the sidecar of Grafana's chart.
+grafanaDashboard:
+  enabled: false
+  namespace: "" # One that the sidecar searches. By default the release's.
 
 logs:
   format: text # text or json

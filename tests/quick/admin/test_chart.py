@@ -196,6 +196,15 @@ def test_the_prometheus_operator_gets_the_alerts_and_the_port():
     assert not any("hub" in name for _, name in objects)
 
 
+def test_grafanas_sidecar_gets_the_dashboard_as_it_is():
+    assert ("ConfigMap", "edgeproxy-dashboard") not in render(API)
+    found = render(API, "grafanaDashboard.enabled=true,grafanaDashboard.namespace=m")[
+        "ConfigMap", "edgeproxy-dashboard"
+    ]
+    assert (found["metadata"]["namespace"], found["metadata"]["labels"]["grafana_dashboard"]) == ("m", "1")
+    assert found["data"] == {"edgeproxy.json": (DAEMONSET / "chart/dashboard.json").read_text()}
+
+
 def test_the_hub_is_probed_and_scraped_where_it_listens():
     objects = render(API, "hub.enabled=true,prometheusOperator.enabled=true,metricsAddress=[::]:99")
     pod = objects["Deployment", "edgeproxy-hub"]["spec"]["template"]
