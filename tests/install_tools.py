@@ -1,4 +1,4 @@
-"""Installs the real Kubernetes parts that the lab runs, from conda-forge, into the given folder."""
+"""Installs the real programs that the lab runs, from conda-forge, into the given folder."""
 
 import asyncio
 import sys
@@ -11,6 +11,7 @@ PACKAGES = [
     "kubernetes-helm",
     "etcd",
     "coredns==1.8.4",
+    "traefik==3.7.1",
 ]
 
 
