@@ -34,9 +34,15 @@ def test_the_tutorial_a_gateway_and_the_uninstall(cluster, reader):
     parks = {"client-a": ("a1", "a2"), "client-b": ("b1",)}
     reader.follow("install.md", "Install the chart")
     reader.type(commands_under(PAGE, "Start the hub")[0])
-    cluster.until(lambda: list(map(is_ready, cluster.pods(HUB))) == [True, True], "the hub")
+    cluster.until(
+        lambda: [each["status"]["phase"] for each in cluster.pods(HUB)] == ["Running"] * 2, "the hub"
+    )
+    cluster.until(
+        lambda: sorted(map(is_ready, cluster.pods(HUB))) == [False, True], "only a standby to be ready"
+    )
     cluster.until(lambda: "apply the CRDs" in hub_logs(), "the hub to miss its CRDs")
     reader.follow(PAGE, "Start the hub")
+    cluster.until(lambda: list(map(is_ready, cluster.pods(HUB))) == [True, True], "the hub")
     assert shown(reader.follow(PAGE, "Make the groups"))
     assert shown(reader.follow(PAGE, "Deploy to both"))
     first_ready = min(
