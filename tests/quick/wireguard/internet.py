@@ -11,8 +11,10 @@ import random
 from base64 import b64encode
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 
-from edgeproxy.site.wireguard.identity import Identity, number_at, numbers_for
+from edgeproxy.site.wireguard import identity as addresses
+from edgeproxy.site.wireguard.identity import Identity, numbers_for
 from edgeproxy.site.wireguard.paths import messages
 from edgeproxy.site.wireguard.paths.actions import (
     NEVER,
@@ -32,7 +34,10 @@ from edgeproxy.site.wireguard.paths.timings import Timings
 
 NAT_SECONDS = 30
 
+number_at, via_address = cache(addresses.number_at), cache(addresses.via_address)
 
+
+@cache
 def identity(name):
     return Identity(name, numbers_for(name)[0], b64encode(hashlib.sha256(name.encode()).digest()).decode())
 
@@ -49,11 +54,13 @@ class Entry:
     unanswered_since: float = NEVER
     timestamp: float = -NEVER
     received: int = 0
+    is_initiator: bool = False
     staged: list = field(default_factory=list)
 
 
 class Internet:
-    def __init__(self, rendezvous="cloud", seed=0, delay=0.02, loss=0.0):
+    def __init__(self, rendezvous="cloud", seed=0, delay=0.02, loss=0.0, timings=None):
+        self.timings = timings or Timings()
         self.now, self.delay, self.loss, self.random = 0.0, delay, loss, random.Random(seed)
         self.serials, self._events, self.nodes, self.at = itertools.count(1), [], {}, {}
         self.rendezvous = rendezvous.split()
@@ -95,6 +102,7 @@ class Node:
     def __init__(self, net, name, nat, wants, lan):
         self.net, self.name, self.nat, self.wants, self.lan = net, name, nat, wants, lan
         self.own, self.lan_address = identity(name), f"10.0.{len(net.nodes)}.1"
+        self.end = self.own.end
         self.udp_blocked = self.offline = self.lan_cut = self.agent_stopped = False
         self.cut_from, self.mtu, self.clock = set(), 1500, 0
         self.callers, self.entries, self.tls, self.sent = {}, {}, {}, Counter()
@@ -113,7 +121,9 @@ class Node:
         if not keep_device:
             self.entries, earlier = {}, {key: Reading(each.endpoint) for key, each in earlier.items()}
         places = [(name, NODE_PORT) for name in self.net.rendezvous]
-        self.table = Table(self.own, places, earlier, {}, lambda _: (), self.net.random.randbytes, Timings())
+        self.table = Table(
+            self.own, places, earlier, {}, lambda _: (), self.net.random.randbytes, self.net.timings
+        )
         self.tls, self.stale, self._inbox = {}, True, []
         self.wake()
 
@@ -125,7 +135,7 @@ class Node:
 
     def ping(self, other, size=100):
         """Traffic. The time of each answer goes into `pongs`."""
-        self._send_traffic(other.own.end, "ping", size)
+        self._send_traffic(other.end, "ping", size)
 
     def keep_pinging(self, other, seconds, every=0.1, size=100):
         """Return the longest time without an answer."""
@@ -191,9 +201,9 @@ class Node:
                 del self.callers[name]
                 self.stale = True
             case Echo(to, size):
-                self._send(self.own.end, to, ("echo", size), max(size, 28))
+                self._send(self.end, to, ("echo", size), max(size, 28))
             case Say(to, message):
-                self._send(self.own.end, to, ("message", messages.pack(message)), 64)
+                self._send(self.end, to, ("message", messages.pack(message)), 64)
             case SendProbe(to, payload, hops):
                 self.net.carry(self, to, ("probe", payload), 64, hops)
 
@@ -203,19 +213,20 @@ class Node:
 
     def _note(self, address, size):
         if self._noted.get(note := (number_at(address), size >= LARGE), 0) <= self.net.now:
-            self._noted[note] = self.net.now + Timings().echo
+            self._noted[note] = self.net.now + self.net.timings.echo
             self._tell("traffic", *note)
 
     def _send_traffic(self, to, kind, size):
         self._note(to, size)
-        self._send(self.own.end, to, (kind, size), min(size, self.table.mtus.get(to, FULL_SIZE)))
+        self._send(self.end, to, (kind, size), min(size, self.table.mtus.get(to, FULL_SIZE)))
 
     # WireGuard.
 
     def _owner(self, address):
-        for prefix in (f"{address}/32", f"{address.partition('.')[0]}.0.0.0/8"):
-            if key := next((key for key, entry in self.entries.items() if prefix in entry.allowed), None):
-                return key
+        for prefix in (f"{address}/32", f"{address[:3]}.0.0.0/8"):
+            for key, entry in self.entries.items():
+                if prefix in entry.allowed:
+                    return key
         return None
 
     def _send(self, source, to, content, size):
@@ -228,7 +239,7 @@ class Node:
             self._transmit(key, ("data", entry.sessions[-1], source, to, content), -(-size // 16) * 16 + 60)
         else:
             entry.staged = [*entry.staged[-127:], (source, to, content, size)]
-        if age > 120 or now > entry.unanswered_since + 15:
+        if age > (120 if entry.is_initiator else 180) or now > entry.unanswered_since + 15:
             self._initiate(key, entry, 18)
 
     def _initiate(self, key, entry, retries):
@@ -244,12 +255,14 @@ class Node:
         if not endpoint:
             return
         if (octet := int(endpoint[0].partition(".")[0])) >= 249:
-            self._send(self.own.via(octet - 249), endpoint[0], packet, size)
+            self._send(via_address(self.own.number, octet - 249), endpoint[0], packet, size)
         elif octet == 127:
             other = next(each for each in self.net.nodes.values() if each.own.public_key == key)
             client, connection = (other, endpoint[1]) if endpoint[1] else (self, self.tls.get(key))
             server_key = (self if client is other else other).own.public_key
-            is_cut = self.offline or other.offline or other.name in self.cut_from or self.name in other.cut_from
+            is_cut = (
+                self.offline or other.offline or other.name in self.cut_from or self.name in other.cut_from
+            )
 
             def deliver():
                 if connection and client.tls.get(server_key) == connection and not is_cut:
@@ -272,13 +285,13 @@ class Node:
             entry.endpoint, entry.handshake_sent_at = source, self.net.now
             self._transmit(key, ("response", session), 120)
         elif kind == "response" and session == entry.initiation:
-            entry.endpoint, entry.initiation = source, None
+            entry.endpoint, entry.initiation, entry.is_initiator = source, None, True
             self._establish(entry, session)
             self._transmit(key, ("data", session, None, None, None), 60)
         elif kind == "data" and session in (*entry.sessions, entry.unconfirmed):
             entry.endpoint, entry.unanswered_since, entry.received = source, NEVER, entry.received + 1
             if session == entry.unconfirmed:
-                entry.unconfirmed = None
+                entry.unconfirmed, entry.is_initiator = None, False
                 self._establish(entry, session)
             if rest[0] and self._owner(rest[0]) == key:
                 self._take_in(*rest)

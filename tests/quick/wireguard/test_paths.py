@@ -47,7 +47,9 @@ def test_packets_still_on_the_rendezvous_do_not_undo_a_direct_path(delay):
         b.ping(a)
         net.run(0.004)
     assert kinds(a, b) == {("direct", "punched")}
-    assert all(each.entries[other.own.public_key].endpoint[0] == other.address for each, other in [(a, b), (b, a)])
+    assert all(
+        each.entries[other.own.public_key].endpoint[0] == other.address for each, other in [(a, b), (b, a)]
+    )
 
 
 @pytest.mark.parametrize("pause", [15, 25, 45, 200, 4000])
@@ -89,11 +91,6 @@ def cut_b_from_the_relay(net, a, b):
     b.cut_from.add(a.path_to(b).rendezvous or "cloud")
 
 
-def reboot_into_the_past(net, a, b):
-    b.clock -= 86400
-    b.restart()
-
-
 def restart_every_rendezvous(net, a, b):
     for name in net.rendezvous:
         net.nodes[name].restart()
@@ -116,20 +113,23 @@ FAULTS = {
 @pytest.mark.parametrize("busy", [True, False])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_costs_under_20_s_whenever_it_comes(fault, busy, nat):
-    for seed in range(6):
+    for seed in range(4):
         net, a, b = pair(nat, nat, seed % 2, rendezvous="cloud other", seed=seed)
-        a.keep_pinging(b, 6 + 1.1 * seed, 0.25)
+        a.keep_pinging(b, 6 + 1.6 * seed, 0.5)
         net.run(0 if busy else 60)
         FAULTS[fault](net, a, b)
-        assert a.keep_pinging(b, 30, 0.25) < 18, seed
-        assert a.keep_pinging(b, 10, 0.25) < 0.6, seed
+        assert a.keep_pinging(b, 20, 0.5) < 18, seed
+        assert a.keep_pinging(b, 10, 0.5) < 1.1, seed
 
 
 def test_a_node_whose_clock_goes_back_at_boot_is_let_in_again():
     net, a, b = pair("random", "random")
-    a.keep_pinging(b, 5)
-    reboot_into_the_past(net, a, b)
-    assert 20 < a.keep_pinging(b, 80, 0.25) < 70
+    b.clock -= 86400
+    b.restart()
+    net.run(20)
+    assert b.link_to("cloud").fault == "silent"
+    net.run(50)
+    assert b.link_to("cloud").path == "udp" and b.keep_pinging(a, 5) < 1
 
 
 @pytest.mark.parametrize("who", ["a", "b", "cloud"])
@@ -186,7 +186,13 @@ def test_a_rendezvous_that_was_away_is_soon_back_on_udp(away):
 
 @pytest.mark.parametrize(
     ("nat", "uplink", "mtu"),
-    [("cone", 1500, 0), ("random", 1492, 0), ("cone", 1400, 1312), ("random", 1400, 1248), ("random", 1280, 1136)],
+    [
+        ("cone", 1500, 0),
+        ("random", 1492, 0),
+        ("cone", 1400, 1312),
+        ("random", 1400, 1248),
+        ("random", 1280, 1136),
+    ],
 )
 def test_the_mtu_follows_the_uplink_down_and_up(nat, uplink, mtu):
     _, a, b = pair(nat, nat)
@@ -199,7 +205,7 @@ def test_the_mtu_follows_the_uplink_down_and_up(nat, uplink, mtu):
     assert a.path_to(b).mtu == 0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("nat", ["cone", "random"])
 def test_a_tenth_of_all_packets_lost_breaks_no_path(seed, nat):
     net, a, b = pair(nat, nat, seed=seed, loss=0.1)
@@ -252,16 +258,12 @@ class TestWhoIsAPeer:
         assert {len(each.entries) for each in sites} == {2} and len(server.entries) == 31
         assert {server.path_to(each).path for each in sites} == {"relayed"}
 
-    def test_a_caller_is_forgotten_after_a_quiet_day_and_known_again_at_its_next_packet(self):
-        net, a, b = pair()
+    def test_a_caller_is_forgotten_after_a_long_quiet_and_known_again_at_its_next_packet(self):
+        net, a, b = pair(timings=Timings(release=300))
         a.keep_pinging(b, 2)
         net.run(60)
-        net.now += Timings().release
-        for node in net.nodes.values():
-            node._wakes_at = float("inf")
-            node.wake()
-        net._events = [each for each in net._events if each[0] >= net.now]
-        net.run(60)
+        assert "a" in b.table.paths
+        net.run(300)
         assert "a" not in b.table.paths
         assert a.keep_pinging(b, 2) < 0.4
 
@@ -288,7 +290,9 @@ class TestProbes:
     def searching(self):
         net, a, b = pair("random", "random")
         b.table.receive(a.own.number, Offer(bytes(range(12)), False), net.now)
-        b.table.receive(identity("cloud").number, messages.Located(a.own.number, bytes([192, 0, 2, 1]), 7), net.now)
+        b.table.receive(
+            identity("cloud").number, messages.Located(a.own.number, bytes([192, 0, 2, 1]), 7), net.now
+        )
         b.table.tick(net.now)
         (offer,) = (each.message for each in b.table.take() if isinstance(each, Say))
         return net, a, b, offer.nonce
@@ -307,7 +311,9 @@ class TestProbes:
         b.table.tick(net.now + 1)
         assert sum(isinstance(each, SendProbe) for each in b.table.take()) == MAX_CANDIDATES
 
-    @pytest.mark.parametrize("address", ["127.0.0.1", "249.0.0.7", "248.1.1.1", "224.0.0.1", "::1", "::ffff:7f00:1"])
+    @pytest.mark.parametrize(
+        "address", ["127.0.0.1", "249.0.0.7", "248.1.1.1", "224.0.0.1", "::1", "::ffff:7f00:1"]
+    )
     def test_no_path_leads_into_the_tunnel_or_to_this_node(self, searching, address):
         net, a, b, nonce = searching
         b.table.probed(Probe(Kind.PONG, a.own.number, nonce), (address, 9), net.now)

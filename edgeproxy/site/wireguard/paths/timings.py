@@ -15,6 +15,7 @@ class Timings(Struct, frozen=True):
     session: float = 180  # WireGuard's sessions last no longer.
 
     call: float = 2  # Between the first two calls to a peer. It doubles.
+    handshake: float = 3  # For so long, a further call leaves alone the handshake that the last one began.
     max_call: float = 3600
     release: float = 86400  # A quiet caller is kept as long as connection tracking keeps its connections.
     client_silence: float = 40  # Over the 25 s keepalive that a node's device sends without its agent.

@@ -62,7 +62,7 @@ class ToPeer(Path):
         self.heard_at = -NEVER
         self._links, self._addresses = links, addresses
         self._next_echo = self._gives_up_at = self._next_call = self._greet_at = self._confirm_at = NEVER
-        self._echoed_at = self._called_at = self._next_search = -NEVER
+        self._echoed_at = self._called_at = self._renewed_at = self._next_search = -NEVER
         self._calls = self._failures = self._lost_directs = 0
         self._has_session = self._sized = False
         self._why_relayed, self._why_absent = _NOT_SOUGHT, ""
@@ -159,6 +159,9 @@ class ToPeer(Path):
         if crossed and self._calls and self._around.own.number > self.peer.number:
             return  # The peer acts on this node's call.
         self._calls, self._next_call = 0, NEVER
+        afresh = afresh and now >= self._renewed_at + self._timings.handshake
+        if afresh:
+            self._renewed_at = now
         if afresh or self.relay is not None:
             self._point(self.vias[index], afresh)
         self._greet_at = now
