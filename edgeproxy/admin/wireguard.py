@@ -47,8 +47,8 @@ def metrics(status: WireGuardStatus) -> Iterator[Metric]:
     by_path: Values = {(path,): count for path, count in (dict.fromkeys(_WORST_FIRST, 0) | counts).items()}
     yield gauge("wireguard_peers", "Nodes that are reached through WireGuard, by path.", by_path, "path")
     named = sorted(status.peers, key=lambda each: (_WORST_FIRST.index(each.path), not each.in_use, each.name))
-    peers: Values = {(each.name, each.path, each.rendezvous): 1 for each in named[:MAX_NAMED_PEERS]}
-    yield gauge("wireguard_peer", "1 for each such node.", peers, "name", "path", "rendezvous")
+    peers: Values = {(p.name, p.path, p.rendezvous, p.reason): 1 for p in named[:MAX_NAMED_PEERS]}
+    yield gauge("wireguard_peer", "1 for each such node.", peers, "name", "path", "rendezvous", "reason")
     if server := status.tls_server:
         connections: Values = {("node",): server.nodes, ("stranger",): server.strangers}
         yield gauge("wireguard_tls_connections", "Open at this rendezvous's TCP port.", connections, "kind")

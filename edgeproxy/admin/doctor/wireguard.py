@@ -8,7 +8,8 @@ from edgeproxy.runtime.config import Rendezvous
 from edgeproxy.runtime.problems import Problem
 from edgeproxy.site.status import RendezvousStatus
 
-_KEY_REASONS = ("WireGuardKey", "WireGuardNumber")  # How they begin.
+_KEY_REASONS = "WireGuardKey"  # How they begin.
+_DEVICE_FAILING = "WireGuardDeviceFailing"
 _TLS_UNAVAILABLE = "WireGuardTlsUnavailable"
 _MAX_NAMED = 5  # Peers with one fault. A rendezvous has every node as a peer.
 _NO_AGENT: tuple[Result, str, str] = ("skipped", "Only a running agent can tell.", "Run this beside one.")
@@ -22,8 +23,12 @@ def covers(problem: Problem, agent: AgentEvidence) -> bool:
 
 def _device(host: HostEvidence, agent: AgentEvidence) -> Results:
     if status := agent.wireguard:
-        if status.device_fault:
-            yield "error", *_cause_and_remedy(status.device_fault, status.device_reason)
+        if status.device_reason == _DEVICE_FAILING:
+            remedy = f"See {_DEVICE_FAILING} in docs/troubleshooting.md."
+            yield "error", f"There is no WireGuard device, as {status.device_fault}.", remedy
+        elif status.device_fault:
+            cause, _, remedy = status.device_fault.rpartition(": ")
+            yield "error", _sentence(cause), _sentence(remedy)
     elif host.wireguard_lacks:
         yield (
             "warning",
@@ -41,7 +46,8 @@ def _keys(host: HostEvidence, agent: AgentEvidence) -> Results:
         if problem.reason.startswith(_KEY_REASONS):
             is_own = problem.subject == f"Node {agent.config.node_name}"
             result: Result = "error" if keyless or is_own else "warning"
-            yield result, *_cause_and_remedy(problem.message, problem.reason)
+            cause, _, remedy = problem.message.rpartition("; ")
+            yield result, _sentence(cause), _sentence(remedy)
 
 
 def _ports(host: HostEvidence, agent: AgentEvidence) -> Results:
@@ -128,11 +134,6 @@ def _mtu(host: HostEvidence, agent: AgentEvidence) -> Results:
 def _some(items: Sequence[str]) -> str:
     more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
     return ", ".join(items[:_MAX_NAMED]) + more
-
-
-def _cause_and_remedy(message: str, reason: str) -> tuple[str, str]:
-    cause, _, remedy = message.partition("; ")
-    return _sentence(cause), _sentence(remedy or f"see {reason} in docs/troubleshooting.md")
 
 
 def _sentence(text: str) -> str:

@@ -13,7 +13,7 @@ from edgeproxy.cli import wireguard_output
 from edgeproxy.runtime.config import Config, Rendezvous, WireGuardConfig
 from edgeproxy.runtime.problems import Problem
 from edgeproxy.site.status import FarPeerStatus, RendezvousStatus, TlsServerStatus, WireGuardStatus
-from edgeproxy.site.wireguard import keyring
+from edgeproxy.site.wireguard import faults as key_faults
 from tests.quick.admin.reference import PAGE
 from tests.quick.admin.scenery import WEB, cluster, on
 from tests.quick.admin.test_doctor import AGENT, HOST
@@ -23,7 +23,7 @@ CLOUD = RendezvousStatus("cloud", "192.0.2.1:4795", "udp", "it answers")
 SPARE = RendezvousStatus("spare", "192.0.2.2:443", "udp", "it answers")
 RELAYED = FarPeerStatus("b1", "relayed", "no hole could be punched", rendezvous="cloud", in_use=True)
 WELL = WireGuardStatus("kernel", "", "", "KEY", "248.0.0.1", 4795, (CLOUD, SPARE), (RELAYED,))
-CHANGED = keyring.changed("b1", "NEW")
+CHANGED = key_faults.changed("b1", "NEW")
 
 
 def cloud(**fields):
@@ -75,10 +75,12 @@ def test_doctor_names_each_fault_once_with_its_remedy(status, host, expected):
 def test_doctor_gives_the_agents_own_words_for_a_key_or_the_device():
     status = structs.replace(WELL, **peer(path="none", key_fault=CHANGED.reason))
     (found,) = faults(status, problems=(Problem(CHANGED.reason, "Node b1", str(CHANGED)),))
-    assert re.match(r"warning wireguard-keys The key of Node b1 has changed.*\. If .* accept b1 NEW`", found)
+    assert re.match(
+        r"warning wireguard-keys The key of Node b1 has changed.*\. If .*accepted-key=NEW`", found
+    )
     (found,) = faults(WELL, problems=(Problem(CHANGED.reason, "Node a1", str(CHANGED)),))
     assert found.startswith("error wireguard-keys")
-    fault = "/dev/net/tun is missing; load the module tun"
+    fault = "/dev/net/tun is missing: load the module tun"
     status = structs.replace(WELL, device="", device_fault=fault, device_reason="WireGuardTunMissing")
     assert faults(status, problems=(Problem("WireGuardTunMissing", "it", fault),)) == [
         "error wireguard-device /dev/net/tun is missing. Load the module tun."
