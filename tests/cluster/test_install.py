@@ -45,7 +45,9 @@ def test_the_plain_manifest_serves_in_a_confined_pod_and_cleans_up(cluster, stoc
     assert cluster.ask_agent("a1", "status")["backend"] == "nftables"
     assert cluster.ask_agent("a1", "explain", "stock")["kernel_agrees"]
     assert metric(a1, "ready") == 1
-    assert "CapEff:\t0000000000003400" in cluster.exec(agent, "cat", "/proc/1/status")
+    # BPF, NET_RAW, NET_ADMIN and NET_BIND_SERVICE.
+    assert "CapEff:\t0000008000003400" in cluster.exec(agent, "cat", "/proc/1/status")
+    assert metric(a1, "dns_kernel_answers_total") > 0
     for forbidden in ("touch /tmp/file", "echo 1 >/proc/sys/net/ipv4/ip_forward"):
         with pytest.raises(RuntimeError, match="Read-only file system"):
             cluster.exec(agent, "sh", "-c", forbidden)
