@@ -122,6 +122,7 @@ hub:
     nodeGroups: true
     edgeApplications: true
     gatewayAddresses: true
+    groupSlices: true
   resources:
     requests: {cpu: 25m, memory: 128Mi}
     limits: {memory: 512Mi}

@@ -90,7 +90,7 @@ source = together(
     ),
 )
 
-scope = together(
+grouping = together(
     flag(
         "--default-scope",
         "The scope where no annotation sets one.",
@@ -103,6 +103,9 @@ scope = together(
         type=values.LABEL,
         multiple=True,
     ),
+)
+scope = together(
+    grouping,
     flag(
         "--node-local-only", "Keep all Service traffic on this node, and serve no other host.", is_flag=True
     ),

@@ -22,6 +22,8 @@ from edgeproxy.runtime import logs
 @flags.flag("--no-node-groups", "Leave NodeGroups to another controller.", is_flag=True)
 @flags.flag("--no-edge-applications", "Leave EdgeApplications to another controller.", is_flag=True)
 @flags.flag("--no-gateway-addresses", "Give gateway Services no addresses and no status.", is_flag=True)
+@flags.flag("--no-group-slices", "Write no slices for the groups of per-group Services.", is_flag=True)
+@flags.grouping
 @flags.flag("--lease-namespace", "Where replicas elect their leader.", default="kube-system", metavar="NAME")
 @flags.flag(
     "--lease-seconds", "How long a dead leader is waited for.", type=click.IntRange(2, 3600), default=15
@@ -30,7 +32,7 @@ from edgeproxy.runtime import logs
 @flags.flag("--metrics-address", "For /metrics. By default none.", type=values.LISTEN)
 @flags.flag(
     "--cleanup",
-    "Take the gateway addresses out of Services' status, and exit. For uninstalling.",
+    "Remove the group slices and the gateway addresses in Services' status, and exit. For uninstalling.",
     is_flag=True,
 )
 @flags.logs
@@ -40,14 +42,14 @@ def hub(**given: Any) -> None:
 
     from edgeproxy.hub import cleanup, service
 
-    chosen: dict[str, Any] = {
-        name: not given[f"no_{name}"] for name in ("node_groups", "edge_applications", "gateway_addresses")
-    }
+    controllers = ("node_groups", "edge_applications", "gateway_addresses", "group_slices")
+    chosen: dict[str, Any] = {name: not given[f"no_{name}"] for name in controllers}
     if not any(chosen.values()):
         raise click.UsageError("with every controller off there is nothing to do")
     logs.set_up(given["log_format"], given["log_level"])
     settings = ("kubeconfig", "lease_namespace", "lease_seconds", "health_address", "metrics_address")
-    config = service.HubConfig(**{name: given[name] for name in settings}, **chosen)
+    policy = flags.to_config(given).policy
+    config = service.HubConfig(**{name: given[name] for name in settings}, **chosen, policy=policy)
     uvloop.run(cleanup.run(config) if given["cleanup"] else _until_signalled(service.run(config)))
 
 

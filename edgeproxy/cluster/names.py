@@ -10,6 +10,10 @@ GATEWAY_POOL = "edgeproxy.io/gateway-pool"
 WIREGUARD = "edgeproxy.io/wireguard"
 WIREGUARD_NUMBER = "edgeproxy.io/wireguard-number"
 WIREGUARD_ACCEPTED = "edgeproxy.io/wireguard-accepted-key"
+SLICES = "edgeproxy.io/slices"  # A Service's label, which its slices get too.
+PER_GROUP = "per-group"  # Its one value.
+FOR_GROUP, FOR_SERVICE = "edgeproxy.io/for-group", "edgeproxy.io/for-service"  # The labels of a group slice.
+GROUP_ENDPOINTS = "edgeproxy.io/endpoints"  # Its annotation.
 
 KUBEEDGE_GROUP = "apps.kubeedge.io/belonging-to"
 KUBEEDGE_TOPOLOGY = "apps.kubeedge.io/service-topology"
@@ -29,7 +33,7 @@ ZONE = "topology.kubernetes.io/zone"
 GROUP_LABELS = (KUBEEDGE_GROUP, OPENYURT_POOL, "apps.openyurt.io/desired-nodepool")
 
 # A Service record keeps only these, so that other metadata costs no memory and causes no work.
-SERVICE_LABELS = frozenset({PROXY_NAME, EDGEMESH_PROXY_NAME})
+SERVICE_LABELS = frozenset({PROXY_NAME, EDGEMESH_PROXY_NAME, SLICES})
 SERVICE_ANNOTATIONS = frozenset(
     {
         SCOPE,

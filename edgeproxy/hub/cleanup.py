@@ -1,12 +1,15 @@
-"""Removes the gateway addresses from Services' status, for when the agents that held them are removed."""
+"""Removes what would mislead without the hub: gateway addresses in Services' status, and group slices."""
 
 import asyncio
+import logging
 
+from edgeproxy.cluster import names
+from edgeproxy.hub.controllers.work import Batch
 from edgeproxy.hub.kube.client import ApiError, Client, connect
 from edgeproxy.hub.kube.lease import Lease
-from edgeproxy.hub.kube.writer import timestamp
+from edgeproxy.hub.kube.writer import Writer, timestamp
 from edgeproxy.hub.plan import gateways
-from edgeproxy.hub.plan.objects import SERVICE, Object, key_of
+from edgeproxy.hub.plan.objects import ENDPOINT_SLICE, SERVICE, Object, key_of
 from edgeproxy.hub.service import HubConfig, log
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.runtime.problems import Problems
@@ -26,17 +29,34 @@ async def run(config: HubConfig) -> None:
             raise FatalError(
                 "cannot take the Lease: a hub that still runs would put the addresses back, so stop it first"
             ) from None
-        try:
-            failures = [
-                failure
-                async for page in client.pages(SERVICE)
-                for service in page["items"] or ()
-                if (failure := await _withdraw(client, service))
-            ]
-        except ApiError as error:
-            raise FatalError(f"cannot list Services: {error}") from None
-        if failures:
-            raise FatalError(f"cleanup is incomplete, at {len(failures)} Services. First: {failures[0]}")
+        if config.gateway_addresses:
+            await _withdraw_addresses(client)
+        if config.group_slices:
+            await _delete_group_slices(client)
+
+
+async def _withdraw_addresses(client: Client) -> None:
+    try:
+        failures = [
+            failure
+            async for page in client.pages(SERVICE)
+            for service in page["items"] or ()
+            if (failure := await _withdraw(client, service))
+        ]
+    except ApiError as error:
+        raise FatalError(f"cannot list Services: {error}") from None
+    if failures:
+        raise FatalError(f"cleanup is incomplete, at {len(failures)} Services. First: {failures[0]}")
+
+
+async def _delete_group_slices(client: Client) -> None:
+    writer = Writer(client, logging.DEBUG)
+    try:
+        with Batch() as batch:
+            async for page in client.pages(ENDPOINT_SLICE, names.FOR_GROUP):
+                await batch.each(page["items"] or (), lambda each: writer.delete(ENDPOINT_SLICE, each))
+    except ApiError as error:
+        raise FatalError(f"cannot delete the group slices: {error}") from None
 
 
 async def _withdraw(client: Client, service: Object) -> str | None:

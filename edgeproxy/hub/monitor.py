@@ -73,7 +73,8 @@ class Monitor:
 
     def _waiting_for(self) -> list[str]:
         """A standby is ready too, or no rollout could pass a leader."""
-        unlisted = sorted({each.kind.plural for each in self._mirrors() if not each.listed.is_set()})
+        needed = (each for each in self._mirrors() if each.needed.is_set())
+        unlisted = sorted({each.kind.plural for each in needed if not each.listed.is_set()})
         return unlisted if self._lease.seen else ["the Lease", *unlisted]
 
     def _mirrors(self) -> set[Mirror]:

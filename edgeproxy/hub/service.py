@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from edgeproxy.hub.controllers.applications import Applications
 from edgeproxy.hub.controllers.gateway_addresses import GatewayAddresses
+from edgeproxy.hub.controllers.group_slices import GroupSlices
 from edgeproxy.hub.controllers.node_groups import NodeGroups
 from edgeproxy.hub.controllers.slim import slim_node
 from edgeproxy.hub.controllers.work import Controller
@@ -19,6 +20,7 @@ from edgeproxy.hub.plan.objects import NODE, NODE_GROUP, group_of
 from edgeproxy.runtime.config import HostPort
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import run_together
+from edgeproxy.scope.policy import Policy
 
 log = logging.getLogger("edgeproxy.hub")
 
@@ -30,6 +32,8 @@ class HubConfig(Struct, frozen=True):
     node_groups: bool
     edge_applications: bool
     gateway_addresses: bool
+    group_slices: bool
+    policy: Policy
     health_address: HostPort | None = None
     metrics_address: HostPort | None = None
 
@@ -78,6 +82,8 @@ async def _lead(config: HubConfig, client: Client, problems: Problems, monitor: 
         controllers.append(Applications(writer, nodes))
     if config.gateway_addresses:
         controllers.append(GatewayAddresses(writer, groups, nodes))
+    if config.group_slices:  # It writes at each change of a pod, which is too often for the log.
+        controllers.append(GroupSlices(Writer(client, logging.DEBUG), nodes, config.policy))
     mirrors = dict.fromkeys(mirror for controller in controllers for mirror in controller.mirrors)
     jobs = {
         f"watch {index} of {each.kind.plural}": each.run(client, problems)

@@ -20,9 +20,10 @@ from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
 from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link, Reflector, Sink, retrying
+from edgeproxy.sources.api.slices import ALL_ORIGINALS, ORDINARY, SliceWatches
 from edgeproxy.sources.api.store_sink import Gate, StoreSink, open_gate
 from edgeproxy.sources.api.sync_status import SyncStatus
-from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
+from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES
 from edgeproxy.sources.freshness import Freshness
 from edgeproxy.sources.platforms.detection import KUBEEDGE, KUBERNETES, OPENYURT, detect_platform
 from edgeproxy.sources.platforms.edge import CloudLink
@@ -58,9 +59,13 @@ class ApiSource:
                 return await run_together(
                     {"MetaServer": source.run(), **self._lookups(source.node_reflector)}
                 )
-            nodes = NodeWatches(self._context, self._link.status, self._watch, self.platform == KUBERNETES)
-            gates = {NAMESPACES: nodes.gate, SERVICES: nodes.gate, SLICES: open_gate}
-            jobs = {f"watch {each.name}": self._reflector(each, gate).run() for each, gate in gates.items()}
+            slices = SliceWatches(self._context, self._link, lambda *what: self._watch(*what).run())
+            rows = self.platform == KUBERNETES
+            nodes = NodeWatches(self._context, self._link.status, self._watch, rows, slices.gate)
+            gate = slices.after(nodes.gate)
+            jobs = {f"watch {r.name}": self._reflector(Query(r), gate).run() for r in (NAMESPACES, SERVICES)}
+            jobs["watch EndpointSlice"] = self._watch(ORDINARY, slices.ordinary).run()
+            jobs["watch group slices"] = slices.run()
             if self.platform == OPENYURT:
                 jobs["watch the cloud link"] = CloudLink(self._link).run()
             await run_together({"watch Node": nodes.run(), **jobs, **self._lookups(self._watch)})
@@ -72,8 +77,8 @@ class ApiSource:
             await self._detect_platform()
             if self.platform == KUBEEDGE:
                 return await self._meta_server().read_once()
-            for resource in (NAMESPACES, NODES, SERVICES, SLICES):
-                await self._reflector(resource, open_gate).relist()
+            for query in (*map(Query, (NAMESPACES, NODES, SERVICES)), ALL_ORIGINALS):
+                await self._reflector(query, open_gate).relist()
         except SourceError as error:
             raise FatalError(f"{self.description}: {error}") from None
         finally:
@@ -125,5 +130,5 @@ class ApiSource:
             return YurtHubReflector(self._link, query, sink)
         return (NodeRowReflector if query.rows else Reflector)(self._link, query, sink)
 
-    def _reflector(self, resource: Resource, gate: Gate) -> Reflector:
-        return self._watch(Query(resource), StoreSink(self._context.store, resource.kind, gate))
+    def _reflector(self, query: Query, gate: Gate) -> Reflector:
+        return self._watch(query, StoreSink(self._context.store, query.resource.kind, gate))

@@ -25,6 +25,8 @@ class Timings(Struct, frozen=True, kw_only=True):
     watch_grace: float = 15  # How late a watch may end.
     shortest_watch: float = 1  # One that ends sooner, with no event, has failed.
     kubeconfig_reload: float = 5  # The least time between two readings: each costs a second of CPU.
+    hub_patience: float = 2  # How long a group slice may be missing or behind before the originals are read.
+    narrow_originals: float = 10  # How long the watch on those stays wider than it need be.
 
     # MetaServer and YurtHub
     cloud_check: float = 30  # cloudcore serves all nodes from one goroutine, so this must stay rare.
@@ -32,6 +34,8 @@ class Timings(Struct, frozen=True, kw_only=True):
     # MetaServer alone
     relay: float = 10  # It waits this long for the cloud, and then answers from its own storage.
     denied_retry: float = 30  # Only an administrator ends a denial, and each try crosses the uplink.
+    # From a list of originals to their watch, which makes sync records for good. The hub may be on its way.
+    watch_originals: float = 30
     replay: float = 1  # A replay has no end marker. One that takes longer only costs another round.
     first_round: float = 2  # The pause after the first round of watches.
     longest_round: tuple[float, float] = (300, 600)

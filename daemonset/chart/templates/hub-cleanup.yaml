@@ -1,4 +1,6 @@
-{{- if and .Values.cleanup .Values.hub.enabled .Values.hub.controllers.gatewayAddresses }}
+{{- $on := .Values.hub.controllers }}
+{{- $slices := ne (toString $on.groupSlices) "false" }}
+{{- if and .Values.cleanup .Values.hub.enabled (or $on.gatewayAddresses $slices) }}
 {{- /* A hook, so that it runs once the hub has been told to stop, and Helm waits for it. */}}
 apiVersion: batch/v1
 kind: Job
@@ -27,7 +29,16 @@ spec:
       {{- include "edgeproxy.hubPod" . | nindent 6 }}
       containers:
         - name: cleanup
-          args: [hub, --cleanup, --lease-namespace={{ .Release.Namespace }}]
+          args:
+            - hub
+            - --cleanup
+            - --lease-namespace={{ .Release.Namespace }}
+            {{- if not $on.gatewayAddresses }}
+            - --no-gateway-addresses
+            {{- end }}
+            {{- if not $slices }}
+            - --no-group-slices
+            {{- end }}
           {{- /* On the edge platforms, cloud nodes keep kube-proxy, and `apiServers` is for edge nodes only. */}}
           {{- $server := first .Values.apiServers | default "" | trimSuffix "/" | urlParse }}
           {{- if and (eq .Values.platform "kubernetes") (eq $server.scheme "https") (not $server.path) }}

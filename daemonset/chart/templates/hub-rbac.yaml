@@ -2,6 +2,7 @@
 {{- if .Values.hub.enabled }}
 {{- $name := printf "%s-hub" (include "edgeproxy.name" .) }}
 {{- $on := .Values.hub.controllers }}
+{{- $slices := ne (toString $on.groupSlices) "false" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -42,6 +43,10 @@ rules: {{- /* A controller that is off takes its rights with it. */}}
   - {apiGroups: [apps.kubeedge.io], resources: [nodegroups], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [services/status], verbs: [patch]}
+  {{- end }}
+  {{- if $slices }}
+  - {apiGroups: [""], resources: [services, namespaces], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, patch, delete]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

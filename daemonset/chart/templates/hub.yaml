@@ -1,6 +1,7 @@
 {{- if and .Values.hub.enabled (not .Values.cleanup) }}
 {{- $on := .Values.hub.controllers }}
-{{- if not (or $on.nodeGroups $on.edgeApplications $on.gatewayAddresses) }}
+{{- $slices := ne (toString $on.groupSlices) "false" }}
+{{- if not (or $on.nodeGroups $on.edgeApplications $on.gatewayAddresses $slices) }}
 {{- fail "hub.enabled needs at least one of hub.controllers" }}
 {{- end }}
 apiVersion: apps/v1
@@ -41,6 +42,14 @@ spec:
             {{- end }}
             {{- if not $on.gatewayAddresses }}
             - --no-gateway-addresses
+            {{- end }}
+            {{- if $slices }}
+            - {{ print "--default-scope=" .Values.scope.default | quote }}
+            {{- range .Values.scope.groupLabels }}
+            - {{ print "--group-label=" . | quote }}
+            {{- end }}
+            {{- else }}
+            - --no-group-slices
             {{- end }}
           ports:
             - {name: health, containerPort: 8081}

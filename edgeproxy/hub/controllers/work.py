@@ -70,7 +70,8 @@ class Controller:
 
     async def run(self) -> None:
         for mirror in self.mirrors:
-            await mirror.listed.wait()  # What has not been listed would look deleted.
+            if mirror.needed.is_set():
+                await mirror.listed.wait()  # What has not been listed would look deleted.
         log.info("the %s controller has started", self.name)
         try:
             await run_together({f"{self.name} {number}": self._work() for number in range(self.workers)})

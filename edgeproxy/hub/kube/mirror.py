@@ -12,6 +12,7 @@ from edgeproxy.hub.plan.objects import Kind, Object, key_of
 from edgeproxy.runtime.problems import Problems
 
 Observer: TypeAlias = Callable[[Object | None, Object | None], None]  # (old, new)
+Slim: TypeAlias = Callable[[Object], Object | None]
 
 _WATCH_SECONDS = (120, 240)  # Also how long a watch over a dead link can go unnoticed.
 _RETRY_SECONDS = (0.25, 10.0)
@@ -32,7 +33,7 @@ class Mirror:
         self,
         kind: Kind,
         selector: str = "",
-        slim: Callable[[Object], Object | None] = whole,
+        slim: Slim = whole,
         index: Callable[[Object], Iterable[Hashable]] = lambda _: (),
     ) -> None:
         """`slim` cuts an object down to what is read, or drops it. `index` gives its keys for `under`."""
@@ -40,6 +41,8 @@ class Mirror:
         self.items: dict[Key, Object] = {}
         self.observers: list[Observer] = []
         self.listed = asyncio.Event()
+        self.needed = asyncio.Event()  # Its owner may clear this, and set it when it wants the first list.
+        self.needed.set()
         self._selector, self._slim, self._index_keys = selector, slim, index
         self._index: dict[Hashable, dict[Key, Object]] = {}
         self._position = 0  # The version up to which the watch has told us everything.
@@ -53,6 +56,7 @@ class Mirror:
 
     async def run(self, client: Client, problems: Problems) -> None:
         delay, must_list = _RETRY_SECONDS[0], True
+        await self.needed.wait()
         while True:
             started = time.monotonic()
             try:

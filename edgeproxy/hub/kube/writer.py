@@ -26,8 +26,8 @@ class _Outcome(NamedTuple):
 
 
 class Writer:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, log_level: int = logging.INFO) -> None:
+        self.client, self._log_level = client, log_level
         self._outcomes: dict[str, _Outcome] = {}  # By path.
 
     async def create(self, mirror: Mirror, body: Object) -> None:
@@ -45,7 +45,7 @@ class Writer:
         try:
             options = {"preconditions": unchanged, "propagationPolicy": "Background"}
             await self.client.request("DELETE", path, options)
-            log.info("deleted %s", path)
+            log.log(self._log_level, "deleted %s", path)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -110,7 +110,7 @@ class Writer:
                 self._remember(path, _Outcome(request, version, (error.status, str(error)), until))
             raise
         action = "created" if method == "POST" else "updated"
-        log.log(logging.DEBUG if is_status else logging.INFO, "%s %s", action, path)
+        log.log(logging.DEBUG if is_status else self._log_level, "%s %s", action, path)
         self._remember(path, _Outcome(request, written["metadata"]["resourceVersion"]))
         mirror.note_written(written)
 

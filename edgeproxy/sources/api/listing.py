@@ -37,7 +37,7 @@ async def read_page(
             await pacer.step()
 
     parameters, accept = {**query.selectors(), **paging}, query.accept(suffix="List")
-    async with client.request(query.resource.path, parameters, accept, product=query.product) as reply:
+    async with client.request(query.path, parameters, accept, product=query.product) as reply:
         progress.zipped = reply.zipped
         async for piece in reply.body(client.timings.reply):
             await hand_out(splitter.feed(piece))

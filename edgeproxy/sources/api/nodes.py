@@ -6,7 +6,7 @@ names another group. Otherwise a tier would look empty for a moment, and traffic
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 
 from msgspec import structs
@@ -24,6 +24,7 @@ from edgeproxy.sources.api.node_queries import (
 )
 from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.reflector import Reflector, Sink
+from edgeproxy.sources.api.store_sink import Gate
 from edgeproxy.sources.api.sync_status import SyncStatus
 from edgeproxy.sources.decode import NODES, Item
 from edgeproxy.sources.pacing import Pacer
@@ -80,9 +81,10 @@ class NodeWatches:
         status: SyncStatus,
         reflector: Callable[[Query, Sink], Reflector],
         rows: bool,
-        before_storing: Callable[[Collection[Node]], Awaitable[None]] | None = None,
+        gate: Gate,
     ) -> None:
-        self._before_storing = before_storing
+        """`gate` wraps the storing of Nodes."""
+        self._node_gate = gate
         self._store, self._problems, self._config = context.store, context.problems, context.config
         self._status, self._reflector, self._rows = status, reflector, rows
         self._own_key = ("", self._config.node_name)
@@ -111,6 +113,7 @@ class NodeWatches:
             raise group.exceptions[0] from None
         finally:
             self._store.observers.remove(self._object_changed)
+            self._status.forget(self)
 
     @asynccontextmanager
     async def gate(self, records: Iterable[Record]) -> AsyncIterator[None]:
@@ -197,16 +200,15 @@ class NodeWatches:
                 gone.add(key)
             await pacer.step()
         changed += [own] if own else []
-        if self._before_storing:
-            await self._before_storing(changed)
-        for node in changed:
-            self._store.put(node)
-            await pacer.step()
-        for key in gone:
-            self._store.delete(Node, key)
-            await pacer.step()
-        if asked >= self._asked.keys() and not {"Service", "Namespace"} & set(self._store.unlisted):
-            self._store.mark_listed(Node)
+        async with self._node_gate(changed):
+            for node in changed:
+                self._store.put(node)
+                await pacer.step()
+            for key in gone:
+                self._store.delete(Node, key)
+                await pacer.step()
+            if asked >= self._asked.keys() and not {"Service", "Namespace"} & set(self._store.unlisted):
+                self._store.mark_listed(Node)
         self._status.caught_up(self)
         async with self._settled:
             self._served = asked & self._asked.keys()

@@ -15,6 +15,7 @@ from edgeproxy.sources import limits
 from edgeproxy.sources.api.errors import BadReplyError
 from edgeproxy.sources.api.framing import Event
 from edgeproxy.sources.decode import NAMESPACES, NODES, SERVICES, SLICES, Resource
+from edgeproxy.sources.group_slices import GROUP_SLICES
 
 PROTOBUF = "application/vnd.kubernetes.protobuf"
 
@@ -84,6 +85,7 @@ _NODE_STATUS = {5: _many("addresses", {1: _Field("type"), 2: _Field("address")})
 
 MESSAGES: dict[Resource, _Message] = {
     NAMESPACES: _OBJECT,
+    GROUP_SLICES: _OBJECT,
     NODES: _OBJECT | {2: _Field("spec", _NODE_SPEC), 3: _Field("status", _NODE_STATUS)},
     SERVICES: _OBJECT | {2: _Field("spec", _SERVICE_SPEC), 3: _Field("status", _SERVICE_STATUS)},
     SLICES: _OBJECT | {2: _many("endpoints", _ENDPOINT), 3: _many("ports", _PORT), 4: _Field("addressType")},

@@ -18,6 +18,13 @@ class Query(Struct, frozen=True):
     # With `rows`: the label that the selector shows each of its Nodes to have.
     known_label: tuple[str, str] | None = None
     product: str = PRODUCT
+    namespace: str = ""
+    may_be_empty: bool = False  # For slices. Other lists of them have at least that of default/kubernetes.
+
+    @property
+    def path(self) -> str:
+        prefix, _, plural = self.resource.path.rpartition("/")
+        return f"{prefix}/namespaces/{self.namespace}/{plural}" if self.namespace else self.resource.path
 
     def selectors(self) -> dict[str, str]:
         both = {"labelSelector": self.labels, "fieldSelector": self.fields}

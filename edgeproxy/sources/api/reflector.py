@@ -35,7 +35,7 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Protocol
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from edgeproxy.cluster.records import Key, Record
 from edgeproxy.sources.api.budget import Budget, Share
@@ -141,9 +141,9 @@ class Reflector:
         try:
             return await self.read_list(self.wanted)
         except StatusError as error:
-            if self.wanted.resource is not SLICES or error.code != 404:
+            if self.wanted.resource is not SLICES or self.wanted.may_be_empty or error.code != 404:
                 raise
-        return await self.read_list(structs.replace(self.wanted, resource=ENDPOINTS))
+        return await self.read_list(Query(ENDPOINTS))
 
     async def read_list(self, query: Query) -> Listing:
         listing, self._listing = self._listing, None  # One that a failure interrupted is resumed.
@@ -229,7 +229,7 @@ class Reflector:
                     yield event
                     await pacer.step()
 
-        async with self.link.client.request(query.resource.path, parameters, accept) as reply:
+        async with self.link.client.request(query.path, parameters, accept) as reply:
             reply.set_relaxed(query.resource is not SERVICES)
             yield events()
 

@@ -30,7 +30,7 @@ class StoreSink:
         self._table = store.table(kind)
 
     def object_keys(self) -> set[Key]:
-        return set(map(object_key, self._table))
+        return set(map(object_key, self._keys()))
 
     def records_of(self, key: Key) -> tuple[Record, ...]:
         return tuple(self._table[each] for each in sorted(self._held_for(key)) if each in self._table)
@@ -40,7 +40,7 @@ class StoreSink:
         return structs.replace(item, records=(held,)) if held and item.records == (held,) else item
 
     async def replace(self, items: Collection[Item]) -> None:
-        pacer, gone = Pacer(), set(self._table)
+        pacer, gone = Pacer(), self._keys()
         async with self._gate(record for item in items for record in item.records or ()):
             for item in items:
                 if item.records is None:
@@ -50,9 +50,9 @@ class StoreSink:
                     self._store.put(record)
                 await pacer.step()
             for key in gone:
-                self._store.delete(self._kind, key)
+                self._remove(key)
                 await pacer.step()
-            self._store.mark_listed(self._kind)
+            self._mark_listed()
 
     async def put(self, item: Item) -> None:
         if item.records is None:
@@ -61,11 +61,20 @@ class StoreSink:
             for record in item.records:
                 self._store.put(record)
             for key in self._held_for(item.key) - {record.key for record in item.records}:
-                self._store.delete(self._kind, key)
+                self._remove(key)
 
     def delete(self, item: Item) -> None:
         for key in self._held_for(item.key):
-            self._store.delete(self._kind, key, item.uid)
+            self._remove(key, item.uid)
+
+    def _keys(self) -> set[Key]:
+        return set(self._table)
+
+    def _remove(self, key: Key, uid: str = "") -> None:
+        self._store.delete(self._kind, key, uid)
+
+    def _mark_listed(self) -> None:
+        self._store.mark_listed(self._kind)
 
     def _held_for(self, key: Key) -> set[Key]:
         """The keys of the records that one object became: several, for a legacy Endpoints."""

@@ -29,10 +29,13 @@ class SyncStatus:
         try:
             yield
         finally:
-            self._behind.discard(who)
-            self._set_error(who, None)
-            for subject in self._faults.pop(who, {}).values():
-                self._problems.clear("BadObject", subject)
+            self.forget(who)
+
+    def forget(self, who: object) -> None:
+        self._behind.discard(who)
+        self._set_error(who, None)
+        for subject in self._faults.pop(who, {}).values():
+            self._problems.clear("BadObject", subject)
 
     def heard(self) -> None:
         self._freshness.heard()

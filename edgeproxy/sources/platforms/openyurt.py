@@ -36,7 +36,7 @@ class YurtHubReflector(EdgeReflector):
 
     def check_list(self, listing: Listing) -> None:
         super().check_list(listing)
-        if listing.query.resource is SLICES and not listing.items:  # default/kubernetes always has one.
+        if listing.query.resource is SLICES and not (listing.items or listing.query.may_be_empty):
             raise BadReplyError("the EndpointSlice list is empty, so it is not believed")
 
     async def item_of(self, event: Event) -> Item:

@@ -23,7 +23,7 @@ def cloud(shared_cloud):
     cloud = shared_cloud
     if not (cloud.hub and cloud.hub.running):
         cloud.start_hub()
-    until(lambda: cloud.hub.output().count("controller has started") >= 3, "the hub to lead")
+    until(lambda: cloud.hub.output().count("controller has started") >= 4, "the hub to lead")
     logged = len(cloud.hub.output())
     hub = cloud.hub
     yield cloud

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.lab.hub.cloud import NAMESPACE, until, until_equal
+from tests.lab.hub.sliced import per_group, written
 from tests.lab.hub.test_applications import Team, every_kind
 from tests.lab.hub.test_gateway_addresses import given
 from tests.lab.hub.test_node_groups import labelled
@@ -47,7 +48,7 @@ def test_a_quiet_cluster_causes_no_writes_even_after_a_restart(cloud, namespace)
     passes_of_every_controller(0)
     assert cloud.hub.stop() == 0
     before = len(cloud.hub_writes())
-    logs(cloud.start_hub(), "controller has started", 3)
+    logs(cloud.start_hub(), "controller has started", 4)
     heartbeat = {"type": "Ready", "status": "True", "lastHeartbeatTime": "2030-01-01T00:00:00Z"}
     cloud.patch(node("n1"), {"status": {"conditions": [heartbeat]}}, "/status")
     passes_of_every_controller(1)
@@ -100,8 +101,9 @@ def test_a_controller_that_is_off_touches_nothing_and_needs_no_rights(cloud, nam
         "nodeGroups": lambda: cloud.status(group),
         "edgeApplications": lambda: cloud.status(app),
         "gatewayAddresses": lambda: given(cloud, service)[1],
+        "groupSlices": lambda: written(cloud),
     }
-    for each in (node("n1"), group, app, service):
+    for each in (node("n1"), group, app, service, per_group("till")):
         cloud.put(each)
     try:
         for index, (name, done) in enumerate(is_done.items()):
@@ -110,7 +112,7 @@ def test_a_controller_that_is_off_touches_nothing_and_needs_no_rights(cloud, nam
             until(done, name)
             assert hub.stop() == 0
             assert hub.output().count("controller has started") == 1
-            assert [bool(each()) for each in is_done.values()] == [other <= index for other in range(3)]
+            assert [bool(each()) for each in is_done.values()] == [other <= index for other in range(4)]
     finally:
         cloud.install_chart()
 

@@ -82,17 +82,17 @@ class StandIn:
     def store(self, plural, kind, content):
         """kubernetes/storage/sqlite/imitator: a watch hears only what is newer than the rows at its start."""
         with self._lock:
+            old = self._rows.get(plural, {}).get(key_of(content))
             self._put_row(plural, content)
             if kind == "DELETED":
                 del self._rows[plural][key_of(content)]
             for request, revision in self._watches.items():
-                if (
-                    request.plural == plural
-                    and matches(request.query, content)
-                    and version_of(content) > revision + 1
-                ):
+                if request.plural == plural and version_of(content) > revision + 1:
                     with suppress(OSError):
-                        request.send_event(kind, content)
+                        if matches(request.query, content):
+                            request.send_event(kind, content)
+                        elif old and matches(request.query, old):
+                            request.send_event("DELETED", content)
 
     def _put_row(self, plural, content):
         self._rows.setdefault(plural, {})[key_of(content)] = content

@@ -51,5 +51,8 @@ def test_the_hubs_cleanup_goes_round_the_cluster_ip_where_it_can(settings, addre
 
 
 def test_gateway_addresses_that_another_controller_writes_are_left_alone():
-    kinds = {kind for kind, _ in render(API, HUB_CLEANUP, "hub.controllers.gatewayAddresses=false")}
+    settings = API, HUB_CLEANUP, "hub.controllers.gatewayAddresses=false"
+    (container,) = render(*settings)["Job", "edgeproxy-hub-cleanup"]["spec"]["template"]["spec"]["containers"]
+    assert "--no-gateway-addresses" in container["args"]
+    kinds = {kind for kind, _ in render(*settings, "hub.controllers.groupSlices=false")}
     assert not kinds & {"Job", "Deployment"}

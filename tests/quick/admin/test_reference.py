@@ -31,6 +31,7 @@ def test_annotations_and_labels():
         value for module in (names, hub_names) for key, value in vars(module).items() if key.isupper()
     ]
     keys = {each for each in constants if isinstance(each, str)} | set(names.GROUP_LABELS)
+    keys.remove(names.PER_GROUP)  # A value.
     assert first_column("reference.md", "Annotations and labels") == keys
 
 

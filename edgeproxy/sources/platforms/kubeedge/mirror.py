@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+from msgspec import structs
+
 from edgeproxy.cluster.records import Key
 from edgeproxy.sources.api.budget import Share
 from edgeproxy.sources.api.errors import BadReplyError, LinkError
@@ -10,6 +12,7 @@ from edgeproxy.sources.api.framing import EventSplitter
 from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.query import Query, query_by_key
 from edgeproxy.sources.api.reflector import raise_if_error
+from edgeproxy.sources.api.slice_sinks import Selection
 from edgeproxy.sources.api.store_sink import StoreSink
 from edgeproxy.sources.decode import Item, Resource, number_of
 from edgeproxy.sources.pacing import Pacer, now
@@ -24,8 +27,9 @@ _WATCH_TIMEOUTS = (3600, 10**6)
 
 
 class Mirror:
-    def __init__(self, cloud: Cloud, resource: Resource, sink: StoreSink) -> None:
-        self.resource, self._timings = resource, cloud.link.timings
+    def __init__(self, cloud: Cloud, query: Query, sink: StoreSink | Selection) -> None:
+        self._query, self._timings = query, cloud.link.timings
+        self._others = 0  # How many objects of the kind the selector left out, at the last list.
         self._cloud, self._sink, self._status = cloud, sink, cloud.link.status
         self._share = Share(cloud.link.budget)
         self._unmended: Listing | None = None
@@ -35,6 +39,19 @@ class Mirror:
         cached = bool(self._ledger.doubts)
         self._list_at = now() + random.uniform(*self._timings.relist) if cached else 0.0
         self._lock = asyncio.Lock()  # Watches overlap, and lists and GETs run beside them.
+
+    @property
+    def resource(self) -> Resource:
+        return self._query.resource
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has neither a cache nor a list."""
+        return not (self._list_at or self._ledger.listed)
+
+    def close(self) -> None:
+        self._share.replace(0)
+        self._status.forget(self)
 
     async def list_if_due(self, cloud_version: int) -> None:
         if cloud_version < max(self._ledger.floor, *self._rows.values(), 0):  # etcd was restored.
@@ -48,12 +65,16 @@ class Mirror:
         """Return whether `resource` has changed, which makes a list due. Only endpoints have a choice."""
         return False
 
+    async def next_round(self) -> None:
+        """Called before its watch is replaced."""
+
     async def require_watchable(self) -> None:
         await self._cloud.require_watchable(self.resource)
 
     async def watch(self, opened: asyncio.Event) -> None:
         seconds, splitter, pacer = random.randint(*_WATCH_TIMEOUTS), EventSplitter(), Pacer()
-        resource, parameters = self.resource, {"watch": "1", "timeoutSeconds": str(seconds)}
+        resource = self.resource
+        parameters = self._query.selectors() | {"watch": "1", "timeoutSeconds": str(seconds)}
         async with self._cloud.link.client.request(resource.path, parameters) as reply:
             opened.set()
             async for piece in reply.body(seconds + self._timings.watch_grace):
@@ -76,12 +97,13 @@ class Mirror:
 
     async def check(self) -> None:
         """Once cloudcore has caught up: settle the doubts, and list if the cluster has other objects."""
-        if self._is_list_due() or len(self._ledger.doubts) > MAX_REQUESTS:
+        doubts = self._doubts()
+        if self._is_list_due() or len(doubts) > MAX_REQUESTS:
             return await self.relist()
-        for key in list(self._ledger.doubts):
+        for key in doubts:
             await self._settle(key)
         for _ in range(_COUNTS):
-            if await self._cloud.count(self.resource) == len(self._ledger.items):
+            if await self._cloud.count(self.resource) == len(self._ledger.items) + self._others:
                 return None
             await asyncio.sleep(self._timings.recount)
         return await self.relist()
@@ -91,11 +113,14 @@ class Mirror:
             self._list_at = 0  # If this fails, it is taken up again before any watch brings newer objects.
             listing = self._unmended
             if listing is None or listing.query.resource is not self.resource:
-                listing = await self._cloud.read_list(Query(self.resource), self._sink.slim, self._share)
-            if not listing.items:  # Every cluster has the Namespace `default`, and `kubernetes` in it.
+                listing = await self._cloud.read_list(self._query, self._sink.slim, self._share)
+            # Every cluster has the Namespace `default`, and `kubernetes` in it.
+            if not (listing.items or self._query.may_be_empty):
                 raise BadReplyError(f"the {self.resource.name} list is empty, so it is not believed")
             self._status.heard()
             self._unmended = listing  # Mending takes more requests, whose failure must not cost the list.
+            if self._query.labels:  # The server does not count what a selector matches.
+                self._others = max(0, (await self._cloud.count(self.resource) or 0) - len(listing.items))
             provisional = await self._mend(listing.items)
             self._unmended = None
             self._share.replace(listing.size)
@@ -114,13 +139,17 @@ class Mirror:
         """A row or a fetched object, as it should be stored."""
         return item
 
+    def _doubts(self) -> list[Key]:
+        return list(self._ledger.doubts)
+
     def _is_list_due(self) -> bool:
         return now() >= self._list_at or len(self._ledger.deleted) > _MAX_DELETED
 
     async def _settle(self, key: Key) -> None:
         """Ask the cloud about one object: by a list, as a GET of a deleted one returns its stale row."""
         async with self._lock:
-            listing = await self._cloud.read_list(query_by_key(self.resource, key), self._sink.slim)
+            query = structs.replace(query_by_key(self.resource, key), labels=self._query.labels)
+            listing = await self._cloud.read_list(query, self._sink.slim)
             provisional = await self._mend(listing.items)
             if item := listing.items.get(key):
                 await self._put(item)

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 
 from msgspec import structs
 
-from edgeproxy.cluster.records import Key
+from edgeproxy.cluster.records import EndpointSlice, Key
 from edgeproxy.cluster.store import Store
 from edgeproxy.scope.policy import API_SERVER
 from edgeproxy.sources.api.query import Query, query_by_key
+from edgeproxy.sources.api.slice_sinks import Selection
+from edgeproxy.sources.api.slices import ORDINARY
 from edgeproxy.sources.api.store_sink import StoreSink, object_key
 from edgeproxy.sources.decode import ENDPOINTS, SLICES, Item, Resource, number_of
+from edgeproxy.sources.group_slices import is_per_group
 from edgeproxy.sources.platforms.kubeedge import filters
 from edgeproxy.sources.platforms.kubeedge.cloud import Cloud, DeniedError, NotRelayedError
 from edgeproxy.sources.platforms.kubeedge.ledger import Ledger
@@ -25,10 +28,10 @@ log = logging.getLogger("edgeproxy")
 
 
 class SliceMirror(Mirror):
-    def __init__(self, cloud: Cloud, store: Store, sink: StoreSink) -> None:
-        was_legacy = any(object_key(key) != key for key in store.slices)
-        super().__init__(cloud, ENDPOINTS if was_legacy else SLICES, sink)
-        self._store = store
+    def __init__(self, cloud: Cloud, store: Store, query: Query, sink: StoreSink | Selection) -> None:
+        self._store, self._slices = store, query
+        was_legacy = not query.may_be_empty and any(object_key(key) != key for key in store.slices)
+        super().__init__(cloud, Query(ENDPOINTS) if was_legacy else query, sink)
         # An empty default/kubernetes marks a cache of the first release, in which slices may still be
         # filtered for a group that this node has left.
         self._must_refetch = any(not each.endpoints for each in store.slices_of(API_SERVER))
@@ -36,10 +39,12 @@ class SliceMirror(Mirror):
     async def require_watchable(self) -> None:
         if await self.choose_resource():  # It chooses slices only if they are watchable.
             await self.relist()
-        if self.resource is ENDPOINTS:
+        if self.resource is ENDPOINTS or self._slices.may_be_empty:
             await super().require_watchable()
 
     async def choose_resource(self) -> bool:
+        if self._slices.may_be_empty:
+            return False  # Endpoints stand in only for the ordinary slices, and then for the others too.
         chosen, why = SLICES, "cloudcore may read them"
         try:
             await self._cloud.require_watchable(SLICES)
@@ -51,8 +56,13 @@ class SliceMirror(Mirror):
             return False
         log.warning("endpoints now come from %s objects: %s", chosen.name, why)
         async with self._lock:
-            self.resource, self._ledger, self._list_at = chosen, Ledger(0), 0
+            self._query = self._slices if chosen is SLICES else Query(ENDPOINTS)
+            self._ledger, self._list_at, self._others = Ledger(0), 0, 0
         return True
+
+    async def next_round(self) -> None:
+        if self.resource is ENDPOINTS and await self.choose_resource():
+            await self.relist()
 
     async def check(self) -> None:
         await super().check()
@@ -67,8 +77,18 @@ class SliceMirror(Mirror):
         async with self._lock:
             keys = set(services)
             if self.resource is SLICES:
-                keys = {each.key for service in keys for each in self._store.slices_of(service)}
+                keys = self._slices_of(keys)
             await self._fetch(keys)
+
+    def _slices_of(self, services: Container[Key]) -> set[Key]:
+        held = (each for key in self._sink.object_keys() for each in self._sink.records_of(key))
+        return {each.key for each in held if isinstance(each, EndpointSlice) and each.service_key in services}
+
+    def _doubts(self) -> list[Key]:
+        """No replay shows that a slice has left the selector, as those of a per-group Service will have."""
+        labelled = {key for key, each in self._store.services.items() if is_per_group(each)}
+        leaving = self._slices_of(labelled) if labelled and self._query == ORDINARY else ()
+        return list({*super()._doubts(), *leaving})
 
     async def _fetch(self, keys: Collection[Key]) -> None:
         for key, fetched in (await self._get_all(self.resource, keys)).items():
