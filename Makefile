@@ -17,7 +17,7 @@ TEST_PACKAGES += $(BPF_PACKAGES) ethtool
 IMAGE_PACKAGES := buildah mmdebstrap podman runc
 CLUSTER_PACKAGES := containerd containernetworking-plugins runc
 CROSS_PACKAGES := arch-test buildah mmdebstrap qemu-user-static
-VM_PACKAGES := cpio kmod mmdebstrap qemu-system-x86
+VM_PACKAGES := cpio e2fsprogs kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3 unbound
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup

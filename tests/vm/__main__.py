@@ -58,12 +58,6 @@ def run_tests(release, arguments):
         collect(arguments)
     else:
         arguments += usual_tests()
-    history = subprocess.run(
-        ["git", "rev-parse", "--git-common-dir"], cwd=ROOT, capture_output=True, text=True
-    )
-    wanted = ("/usr", "/etc", ".", ".tools", sys.base_prefix, sys.prefix, history.stdout.strip())
-    needed = {(ROOT / each).resolve() for each in wanted}
-    folders = {path: path for path in needed if not needed.intersection(path.parents)}
     env = {
         "PATH": f"{sys.prefix}/bin:/usr/bin:/usr/sbin:{ROOT}/.tools/bin",
         "HOME": "/root",
@@ -76,7 +70,7 @@ def run_tests(release, arguments):
     # These load only when asked for, which a confined agent may not do. A node that needs them has them.
     command = f"modprobe --all br_netfilter ip_tables ip6_tables && cd {shlex.quote(str(ROOT))} && "
     command += shlex.join([sys.executable, "-c", sandbox, *pytest])
-    return guest.run(release, "amd64", folders, command, env, _limit())
+    return guest.run(release, "amd64", guest.own_folders(), command, env, _limit())
 
 
 def _limit():

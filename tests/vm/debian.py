@@ -45,3 +45,4 @@ def nft(release):
 if __name__ == "__main__":  # Tests have no way to the mirror.
     for each in SUITES:
         nft(each)
+    unpacked(12, "amd64", "linux-image-amd64", "busybox-static")

@@ -7,12 +7,15 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.vm import debian
 
+ROOT = Path(__file__).parents[2]
 MARKER = "EDGEPROXY_IN_GUEST"
 
 
@@ -75,8 +78,28 @@ def inside():
     return MARKER in os.environ
 
 
+def own_folders():
+    """Those that give a guest this machine's programs, and the project with its history."""
+    history = subprocess.run(
+        ["git", "rev-parse", "--git-common-dir"], cwd=ROOT, capture_output=True, text=True
+    )
+    wanted = ("/usr", "/etc", ".", ".tools", sys.base_prefix, sys.prefix, history.stdout.strip())
+    needed = {(ROOT / each).resolve() for each in wanted}
+    return {path: path for path in needed if not needed.intersection(path.parents)}
+
+
 def run(release, architecture, folders, command, env, seconds):
     """The command's exit status. `folders` maps paths in the guest to this machine's, and has /usr."""
+    with prepared(release, architecture, folders, command, env) as (qemu, status):
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, check=True, timeout=seconds)
+        if not status.exists():
+            raise RuntimeError("the guest stopped before its command ended")
+        return int(status.read_text())
+
+
+@contextmanager
+def prepared(release, architecture, folders, command, env):
+    """QEMU's command line, and the file that will hold the exit status."""
     machine = MACHINES[architecture]
     kernel = debian.unpacked(release, architecture, machine.kernel_package, "busybox-static")
     folders = dict(sorted({**folders, Path("/usr/lib/modules"): kernel / "lib/modules"}.items()))
@@ -93,10 +116,7 @@ def run(release, architecture, folders, command, env, seconds):
         shares = {f"share{index}": f"{path},readonly=on" for index, path in enumerate(folders.values())}
         for tag, path in (shares | {"result": result}).items():
             qemu += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={path}"]
-        subprocess.run(qemu, stdin=subprocess.DEVNULL, check=True, timeout=seconds)
-        if not (result / "status").exists():
-            raise RuntimeError("the guest stopped before its command ended")
-        return int((result / "status").read_text())
+        yield qemu, result / "status"
 
 
 def _accelerator(architecture):
