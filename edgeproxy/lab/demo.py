@@ -8,14 +8,17 @@ from contextlib import suppress
 
 import click
 
-from edgeproxy.lab import objects
+from edgeproxy.cluster.records import EndpointSlice
+from edgeproxy.lab import cni, objects
 from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.netns import Process
-from edgeproxy.lab.network import CLOUD_ADDRESS, Lab, Pod
+from edgeproxy.lab.network import Lab, Node, Pod
 from edgeproxy.lab.traffic import who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.runtime.config import CACHE_FILE
 from edgeproxy.runtime.errors import FatalError
+from edgeproxy.sources.cache.file import CacheFile, Header
 
 _NODES = {"shop-1": "shop", "shop-2": "shop", "factory-1": "factory"}
 _SERVICES = {  # Address, and scope.
@@ -31,7 +34,7 @@ class _Demo:
         self.wrong = 0
         self.sites = {name: lab.site(name) for name in ("shop", "factory")}
         self.nodes = {name: self.sites[site].node(name) for name, site in _NODES.items()}
-        self.servers = {name: node.pod(f"web@{name}") for name, node in self.nodes.items()}
+        self.servers = {name: cni.start_pod(node, f"web@{name}") for name, node in self.nodes.items()}
         self.clients = {name: self.nodes[name].pod(f"client@{name}") for name in ("shop-1", "factory-1")}
         self.cluster = ManifestFolder(lab.folder / "cluster")
         self.cluster.apply(
@@ -63,16 +66,26 @@ class _Demo:
             expected,
         )
 
-    def reboot_offline(self, name: str) -> None:
-        """It comes back with a source beyond the cut uplink, so only its cache can tell it anything."""
-        node = self.nodes[name]
-        node.site.cut_uplink()
-        agent = node.processes[-1]
-        agent.stop()
-        node.reboot()
-        self.servers[name] = node.pod(f"web@{name}", 2)
-        self.clients[name] = node.pod(f"client@{name}", 3)
-        self._wait_until_ready([node.start_agent("--api-server", f"http://{CLOUD_ADDRESS}")])
+    def cut_power(self, site: str) -> None:
+        """Each node comes back with only a standby, and its web pod at another address."""
+        nodes = [node for node in self.nodes.values() if node.site is self.sites[site]]
+        wait_for(lambda: all(map(self._has_cached_every_pod, nodes)), "the caches to be written")
+        self.sites[site].cut_uplink()
+        for node in nodes:
+            node.processes[-1].kill()
+            node.reboot()
+        for node in nodes:
+            old = self.servers[node.name]
+            if node.name in self.clients:  # It gets the address at which the caches have the web pod.
+                self.clients[node.name] = cni.start_pod(node, f"client@{node.name}", 2)
+            new = self.servers[node.name] = cni.start_pod(node, old.name, 7)
+            click.echo(f"  {new.name} was at {old.ip4}, and is now at {new.ip4}.")
+        self._wait_until_ready([node.start_agent("--standby") for node in nodes])
+
+    def _has_cached_every_pod(self, node: Node) -> bool:
+        _, records = CacheFile(node.state_dir / CACHE_FILE).read(Header(node.name, frozenset(), 0)) or (0, [])
+        sizes = [len(each.endpoints) for each in records if isinstance(each, EndpointSlice)]
+        return sizes == [len(self.servers)] * len(_SERVICES)
 
     def _wait_until_ready(self, agents: list[Process]) -> None:
         with suppress(TimeoutError):
@@ -127,9 +140,10 @@ def play(shell: bool) -> None:
         demo.publish(*demo.nodes)
         demo.request("shop-1", "web", "shop-1", "shop-2")
 
-        _say("The shop's uplink fails, and shop-1 reboots. It starts from its cache.")
-        demo.reboot_offline("shop-1")
+        _say("The shop loses its uplink, and then its power. Standbys start from the caches.")
+        demo.cut_power("shop")
         demo.request("shop-1", "web", "shop-1", "shop-2")
+        demo.resolve("shop-1", "peers", "shop-1", "shop-2")
 
         _say("Still offline, shop-2 dies. No cloud can say so, but shop-1 sees it.")
         demo.nodes["shop-2"].unplug()
