@@ -138,8 +138,14 @@ class Admin:
 
                 config, cluster = self._context.config, await self._reporter.cluster_evidence()
                 paths = await self._dataplane.try_pod_paths()
-                problems, far = tuple(self._context.problems), self._site_status().wireguard
-                return AgentEvidence(True, config, look_at_process(config), cluster, problems, paths, far)
+                process, problems, site = (
+                    look_at_process(config),
+                    tuple(self._context.problems),
+                    self._site_status(),
+                )
+                return AgentEvidence(
+                    True, config, process, cluster, problems, paths, site.wireguard, site.peers
+                )
 
     def _status(self, counts: ServiceCounts) -> Status:
         context, source, kernel = self._context, self._feed.status(), self._kernel_dns

@@ -13,6 +13,7 @@ import msgspec
 
 from edgeproxy.cluster import names
 from edgeproxy.cluster.records import PROTOCOLS, Endpoint, EndpointSlice, Namespace, Service, ServicePort
+from edgeproxy.cluster.store import Store
 from edgeproxy.dns import message as m
 from edgeproxy.dns.cache import Cache
 from edgeproxy.dns.decode import MalformedError, read_query, read_reply
@@ -30,6 +31,9 @@ from edgeproxy.site.gateway.claims import entries_for
 from edgeproxy.site.gateway.lan import read_answer
 from edgeproxy.site.members import Identity, Member
 from edgeproxy.site.peers import messages
+from edgeproxy.site.pods import judgement, statement
+from edgeproxy.site.pods import messages as pod_messages
+from edgeproxy.site.pods.exchange import Exchange, Timings
 from edgeproxy.site.probing import packets
 from edgeproxy.site.wireguard.tls import frames
 from edgeproxy.sources import decode
@@ -285,6 +289,29 @@ def site_packet(data):
             assert ip_address(claim[0]).version == family
     if report := link_reports.unpack(b"\x3f\x00" + data):
         assert {len(mac) for mac in report[0].macs} <= {6}
+
+
+LISTED = Store("a")
+LISTED.put(EndpointSlice("ns", "db", endpoints=(Endpoint("10.244.1.2", "b", pod="db"),)))
+SAID = statement.pack({("ns", "db"): ("10.244.1.3", "fd44::3"), ("ns", "gone"): ()})
+
+
+@target(
+    pod_messages.Ask(*[statement.tag_of(each) for each in "nbavk"], 1).encode(),
+    pod_messages.Tell(bytes(8), b"version1", 0, 1, SAID).encode(),
+)
+def member_pods(data):
+    """Whatever a member says, an endpoint stays in that member's network."""
+    exchange = Exchange("a", lambda size: b"r" * size, Timings())
+    exchange.follow(["b"], 0)
+    if ask := pod_messages.read_ask(data):
+        assert ask.encode() == data
+        assert all(pod_messages.read_tell(each.encode()) for each in exchange.answer("b", ask, True, 0))
+    if tell := pod_messages.read_tell(data):
+        assert tell.encode() == data
+        pods = statement.unpack(exchange.hear("b", tell, 0) or b"")
+        for address in judgement.corrections(LISTED, "b", pods, routed=True).values():
+            assert not address or address.startswith("10.244.1.")
 
 
 @target("shop=192.168.1.50, factory=fd00::50", "192.168.1.8/29, fd00::1-fd00::9", "a=1, b + c=2")

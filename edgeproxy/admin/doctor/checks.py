@@ -6,6 +6,7 @@ from ipaddress import ip_address, ip_network
 from edgeproxy.admin.doctor import firewall, pod_paths, wireguard
 from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
 from edgeproxy.admin.doctor.findings import Finding, Result, Results
+from edgeproxy.admin.doctor.member_port import member_port
 from edgeproxy.scope.dns_addresses import DNS_PORT
 
 _CONNTRACK_FULL = 0.8
@@ -214,4 +215,5 @@ CHECKS: dict[str, Callable[[HostEvidence, AgentEvidence], Results]] = {
     "resolver": _resolver,
     "group": _group,
     "pod-addresses": _pod_addresses,
+    "member-port": member_port,
 }

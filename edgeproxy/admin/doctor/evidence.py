@@ -5,7 +5,7 @@ from msgspec import Struct
 from edgeproxy.dataplane.pod_path.trial import Trial
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.problems import Problem
-from edgeproxy.site.status import WireGuardStatus
+from edgeproxy.site.status import PeerStatus, WireGuardStatus
 
 
 class NftChain(Struct, frozen=True):
@@ -65,3 +65,4 @@ class AgentEvidence(Struct, frozen=True):
     problems: tuple[Problem, ...] = ()
     paths: Trial | None = None  # None: no agent has tried them.
     wireguard: WireGuardStatus | None = None
+    peers: tuple[PeerStatus, ...] = ()

@@ -72,11 +72,11 @@ def service_path(host: HostEvidence, agent: AgentEvidence) -> Results:
 
 def _dns_remedy(firewall: Firewall, vips: Collection[_Vip]) -> str:
     commands = []
-    if _has_ufw(firewall):
+    if has_ufw(firewall):
         commands += [f"ufw allow to {address} port {port}" for address, port in vips]
-        if any(_shuts("OUTPUT", dump) for dump in firewall.iptables.values()):
+        if any(shuts("OUTPUT", dump) for dump in firewall.iptables.values()):
             commands += [f"ufw allow out from {address} port {port}" for address, port in vips]
-    if _has_firewalld(firewall):
+    if has_firewalld(firewall):
         rules = (
             f"rule family=ipv{family_of(address)} destination address={address}"
             f" port port={port} protocol={each}"
@@ -90,13 +90,13 @@ def _dns_remedy(firewall: Firewall, vips: Collection[_Vip]) -> str:
         commands += [
             f"{program} -I {chain} -{end} {address} -p {protocol} --{end}port {port} -j ACCEPT"
             for chain, end in (("INPUT", "d"), ("OUTPUT", "s"))
-            if _shuts(chain, dump)
+            if shuts(chain, dump)
             for address, port in vips
             if (family_of(address) == 6) == program.startswith("ip6")
             for protocol in ("udp", "tcp")
         ]
     for chain in firewall.nft_chains:
-        if chain.shuts in ("input", "output") and not _is_managed(chain):
+        if chain.shuts in ("input", "output") and not is_managed(chain):
             commands += _nft_commands(chain, vips)
     if not commands:
         return ""
@@ -115,11 +115,11 @@ def _nft_commands(chain: NftChain, vips: Collection[_Vip]) -> list[str]:
 def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: Collection[str]) -> str:
     links = sorted({link for each in lost for link in each.links})
     commands = []
-    if _has_ufw(firewall) and _in_iptables(firewall, ":FORWARD DROP "):
+    if has_ufw(firewall) and _in_iptables(firewall, ":FORWARD DROP "):
         ways = [f"{end} {cidr}" for cidr in pod_cidrs for end in ("from", "to")]
         ways = ways or [f"{end} on {link}" for link in links for end in ("in", "out")]
         commands += [f"ufw route allow {way}" for way in ways]
-    if _has_firewalld(firewall):
+    if has_firewalld(firewall):
         options = [f"--add-source={cidr}" for cidr in pod_cidrs] or [
             f"--add-interface={each}" for each in links
         ]
@@ -127,12 +127,12 @@ def _routing_remedy(firewall: Firewall, lost: Collection[LostPath], pod_cidrs: C
     return f"Run `{'; '.join(commands)}`." if commands else ""
 
 
-def _has_ufw(firewall: Firewall) -> bool:
+def has_ufw(firewall: Firewall) -> bool:
     """It looks for a rule, because `ufw disable` leaves its chains in place, empty."""
     return _in_iptables(firewall, "-A ufw6?-before-input ")
 
 
-def _has_firewalld(firewall: Firewall) -> bool:
+def has_firewalld(firewall: Firewall) -> bool:
     in_nftables = any(chain.table == "firewalld" for chain in firewall.nft_chains)
     return in_nftables or _in_iptables(firewall, ":INPUT_ZONES ")
 
@@ -141,11 +141,11 @@ def _in_iptables(firewall: Firewall, line_start: str) -> bool:
     return any(re.search(f"^{line_start}", dump, re.MULTILINE) for dump in firewall.iptables.values())
 
 
-def _shuts(chain: str, dump: str) -> bool:
+def shuts(chain: str, dump: str) -> bool:
     """Whether the chain drops by its policy, or by a rule for all packets."""
     return bool(re.search(f"^(:{chain} DROP |-A {chain} -j (DROP|REJECT))", dump, re.MULTILINE))
 
 
-def _is_managed(chain: NftChain) -> bool:
+def is_managed(chain: NftChain) -> bool:
     """Whether the chain belongs to firewalld or to iptables, whose own commands must change it."""
     return chain.table == "firewalld" or (chain.family != "inet" and chain.name in ("INPUT", "OUTPUT"))

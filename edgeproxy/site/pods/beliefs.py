@@ -84,12 +84,14 @@ class Beliefs:
                 del self._gone[pod]
         self._own = {each: GONE for each in listings if (each.namespace, each.pod) in self._gone}
 
-    def hear(self, node: str, said: bytes) -> None:
-        if said:
-            found = judgement.corrections(self._store, node, statement.unpack(said), self._routed)
-            self.by_node[node] = Corrections(found), Origin.MEMBER
-        else:
+    def hear(self, node: str, said: bytes) -> bool:
+        """Return whether the statement corrects anything."""
+        if not said:
             self.by_node.pop(node, None)
+            return False
+        found = judgement.corrections(self._store, node, statement.unpack(said), self._routed)
+        self.by_node[node] = Corrections(found), Origin.MEMBER
+        return bool(found)
 
     def found_dead(self, node: str) -> None:
         if node in self.by_node and not self.by_node[node][0].doubted:

@@ -96,6 +96,16 @@ class Exchange:
             self._by_nonce[contact.nonce] = name
         contact.tries = 0
 
+    def poll(self, name: str, now: float) -> None:
+        """Ask again in a while, if no ASK of the member's has named the version that it last gave.
+
+        A firewall may let this node's questions out, but not the member's in.
+        """
+        contact = self._contacts[name]
+        if contact.hint != contact.version and not contact.nonce:
+            self.ask(name, now)
+            contact.tries = self._timings.quick_tries
+
     def expect(self, name: str, awaited: bool) -> None:
         """Whether the member's silence is worth a question every second."""
         self._contacts[name].awaited = awaited

@@ -148,7 +148,8 @@ class MemberPods:
         if not (tell and (name := self._exchange.asked_for(tell)) and (way := self._way_of(name, sender))):
             return
         if way.is_direct(sender) and (said := self._exchange.hear(name, tell, self._now())) is not None:
-            self._beliefs.hear(name, said)
+            if self._beliefs.hear(name, said):  # More of its pods may be about to start.
+                self._exchange.poll(name, self._now())
             self._wakeup()
 
     def _way_of(self, name: str, sender: Sender) -> Way | None:

@@ -16,6 +16,7 @@ from edgeproxy.dataplane.pod_path.samples import LostPath
 from edgeproxy.dataplane.pod_path.trial import BlockedDns, Trial
 from edgeproxy.runtime.config import Config, DnsConfig, ProxyConfig
 from edgeproxy.runtime.problems import Problem
+from edgeproxy.site.status import PeerStatus
 from tests.quick.admin.scenery import cluster, on
 
 FORWARDING = {"net.ipv4.ip_forward": 1}
@@ -25,6 +26,7 @@ AGENT = AgentEvidence(
     True, Config("a1"), ProcessEvidence(nameservers=("192.0.2.53",)), CLUSTER, paths=Trial()
 )
 REPEATED = {"cluster": structs.replace(CLUSTER, repeated={"172.17.0.2": ("a1", "a2")})}
+PEER = PeerStatus("a2", "192.168.1.12", "alive", "direct")
 OURSELVES = ("169.254.96.16", 53)
 
 
@@ -113,6 +115,10 @@ UNROUTED = config(proxy=ProxyConfig(pod_network="unrouted"))
         (rules(":KUBE-POD-FW-A - [0:0]"), lost(local=False), {"service-path": "error"}),
         ({}, {"paths": Trial((BlockedDns("cni0", "10.96.0.10", "udp", 53),))}, {"dns-path": "error"}),
         ({}, {"paths": None}, {"service-path": "skipped", "dns-path": "skipped"}),
+        (rules(":INPUT DROP [0:0]"), {"peers": (PEER,)}, {"member-port": "warning"}),
+        (rules(":INPUT DROP [0:0]"), {"peers": (PEER, structs.replace(PEER, asks=True))}, {}),
+        (rules(":INPUT DROP [0:0]"), {"peers": (structs.replace(PEER, health="dead"),)}, {}),
+        ({}, {"peers": (PEER,)}, {}),
         (rules(":INPUT DROP [0:0]"), {"paths": None}, {"service-path": "skipped", "dns-path": "warning"}),
     ],
 )
