@@ -59,7 +59,7 @@ class _Contact(Struct):
 class Exchange:
     def __init__(self, node: str, entropy: Callable[[int], bytes], timings: Timings) -> None:
         self.version, self.statement = entropy(8), b""
-        self._tag, self._entropy, self._timings = tag_of(node), entropy, timings
+        self._node, self._tag, self._entropy, self._timings = node, tag_of(node), entropy, timings
         self._contacts: dict[str, _Contact] = {}  # In the order of their turns.
         self._by_tag: dict[bytes, str] = {}
         self._by_nonce: dict[bytes, str] = {}
@@ -72,11 +72,11 @@ class Exchange:
             contact = self._contacts.pop(name)
             self._by_tag.pop(contact.tag, None)
             self._by_nonce.pop(contact.nonce, None)
-        for name in members:
-            if name not in self._contacts:
-                self._contacts[name] = contact = _Contact(tag_of(name))
-                self._by_tag[contact.tag] = name
-                self.ask(name, now)
+        # In an order of its own, so that a group that starts together does not ask one member together.
+        for name in sorted(set(members) - self._contacts.keys(), key=lambda name: tag_of(self._node, name)):
+            self._contacts[name] = contact = _Contact(tag_of(name))
+            self._by_tag[contact.tag] = name
+            self.ask(name, now)
 
     def say(self, statement: bytes, now: float, at_once: bool = True) -> None:
         """Unless it is `at_once`, the others hear of it when they next ask or are asked."""
@@ -132,10 +132,11 @@ class Exchange:
             self._contacts[name] = self._contacts.pop(name)
             if not self._contacts[name].nonce:
                 self.ask(name, now)
-        waiting = sorted((at, name) for name in self._by_nonce.values() if (at := self._due_at(name)) <= now)
+        times = {name: at for name in self._by_nonce.values() if (at := self._due_at(name)) <= now}
+        waiting = sorted(times, key=times.__getitem__)
         if waiting:
             self._next_step = now + self._timings.step
-        return [(name, self._question(self._contacts[name], now)) for _, name in waiting[:ASKS_PER_STEP]]
+        return [(name, self._question(self._contacts[name], now)) for name in waiting[:ASKS_PER_STEP]]
 
     def asker_of(self, ask: Ask) -> str | None:
         return self._by_tag.get(ask.asker) if ask.asked == self._tag else None

@@ -57,3 +57,26 @@ def test_an_address_belongs_to_the_pod_that_got_it_last(tmp_path):
 
 def test_a_missing_folder_corrects_nothing(tmp_path):
     assert found(tmp_path / "missing") == {}
+
+
+def on_links(*links, address):
+    interfaces = [*({"name": each} for each in links), {"name": "eth0"}, {"name": "net1", "sandbox": "/ns"}]
+    return {"result": {"ips": [{"address": address}], "interfaces": interfaces}}
+
+
+def test_whatever_the_clock_says_a_sandbox_runs_only_while_its_links_exist(tmp_path):
+    write(tmp_path, "before-the-reboot", **on_links("lo", "veth-lost", address="10.244.0.5/24"))
+    assert found(tmp_path) == {}
+    write(tmp_path, "before-the-clock-was-set", age=YEAR, **on_links("lo", address="10.244.0.6/24"))
+    assert found(tmp_path) == {("shop", "till"): ("10.244.0.6",)}
+
+
+@pytest.mark.parametrize(("links", "runs"), [(["lo"], True), ([], False)])
+def test_deleting_a_file_does_not_end_a_sandbox_whose_link_remains(tmp_path, links, runs):
+    write(tmp_path, "live", **on_links(*links, address="10.244.0.6/24"))
+    publisher = State(Config("here")).findings
+    results = CniResults(tmp_path, publisher)
+    results.load()
+    (tmp_path / "live").unlink()
+    results.load()
+    assert bool(publisher.latest.pod_addresses) == runs
