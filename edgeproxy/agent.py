@@ -42,7 +42,7 @@ class Agent:
             context.findings,
             self.host,
             self.dataplane.progress,
-            lambda: self.feed.status().reconnected_at,
+            self.feed,
             connected=self._online,
         )
         self.admin = Admin(context, self.feed, self.dataplane, self.dns, self.kernel_dns, self.site.status)

@@ -15,7 +15,7 @@ from ipaddress import ip_address, ip_network
 
 from edgeproxy.cluster.records import FAMILIES, Family, socket_family
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import ANY_LOCAL, TUNNEL_RANGES, Vip
+from edgeproxy.dataplane.model import ANY_LOCAL, FAR_RANGES, TUNNEL_RANGES, Vip
 from edgeproxy.dataplane.stale_flows import Flow, Sweep
 from edgeproxy.host import netlink
 from edgeproxy.host.netlink import pack, u32
@@ -25,6 +25,7 @@ from edgeproxy.runtime.tasks import check_cancelled
 _NETLINK_NETFILTER, _NESTED = 12, 0x8000
 NEW, GET, DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 2, 3, 8, 12, 18, 25, 26
+_MARK_MASK = 21
 _TUPLE_IP, _TUPLE_PROTO, _IPV4_DST, _PROTO_NUMBER, _PROTO_DST_PORT = 1, 2, 2, 1, 3
 _FILTER_ORIGINAL, _BY_DST, _BY_PROTOCOL, _BY_DST_PORT = 1, 1 << 1, 1 << 3, 1 << 5
 _SEEN_REPLY = 2
@@ -35,7 +36,7 @@ _TUPLES = {4: struct.Struct("!8x4s4x4s8xB7xH6xH"), 6: struct.Struct("!8x16s4x16s
 _FIRST_TUPLE_AT = 8
 
 _PROTOCOLS = {"udp": socket.IPPROTO_UDP, "tcp": socket.IPPROTO_TCP}  # UDP first: its flows never end.
-_TUNNELS = {family: ip_network(cidr) for family, cidr in TUNNEL_RANGES.items()}
+_TUNNELS = [ip_network(cidr) for cidr in (*TUNNEL_RANGES.values(), *FAR_RANGES.values())]
 _MAX_DUMPS_BY_PORT = 4  # Each walks the kernel's whole table. For more ports, one dump serves them all.
 _DELETES_AT_ONCE = 64  # Each may bring an error message, and all must fit in the socket's buffer.
 
@@ -55,6 +56,33 @@ def delete_stale(sweep: Sweep, marks: Marks) -> int:
                         deleted += _flush(deleter, batch)
                 deleted += _flush(deleter, batch)
     return deleted
+
+
+def far_hops_in_use(marks: Marks) -> set[int]:
+    """The ids of the encrypted hops that tracked flows take."""
+    flagged = dict.fromkeys((_MARK, _MARK_MASK), marks.hop_flag.to_bytes(4))
+    entries = (entry for family in FAMILIES for entry in _far_entries(family, flagged))
+    return {marks.hop_of(int.from_bytes(entry.get(_MARK, b""))) for entry in entries}
+
+
+def delete_far_flows() -> None:
+    """With their link and its rules gone, their packets would follow the ordinary routes."""
+    with netlink.open_socket(_NETLINK_NETFILTER) as deleter:
+        deleter.setblocking(False)
+        for family in FAMILIES:
+            for entry in _far_entries(family, {}):
+                _flush(deleter, [_deletion(entry, family)])
+
+
+def _far_entries(family: Family, conditions: dict[int, bytes]) -> Iterator[dict[int, bytes]]:
+    clients = ip_network(FAR_RANGES[family])
+    for body in dump(request(GET, netlink.DUMP, family, conditions)):
+        entry = netlink.unpack(body[4:])
+        if any(
+            ip_address(each) in clients
+            for each in netlink.unpack(netlink.unpack(entry[_REPLY])[_TUPLE_IP]).values()
+        ):
+            yield entry
 
 
 def _entries_for(vips: Sequence[Vip], family: Family, protocol: str) -> Iterator[dict[int, bytes]]:
@@ -107,7 +135,7 @@ def _flow(entry: dict[int, bytes], family: Family, protocol: str, marks: Marks) 
     server, client, _, server_port, _ = _TUPLES[family].unpack_from(entry[_REPLY])
     mark = int.from_bytes(entry.get(_MARK, b""))
     # Another program may set the same bit. Only a flow that takes a hop also has a source in the tunnel.
-    takes_hop = mark & marks.hop_flag and ip_address(client) in _TUNNELS[family]
+    takes_hop = mark & marks.hop_flag and any(ip_address(client) in each for each in _TUNNELS)
     return Flow(
         Vip(family, socket.inet_ntop(socket_family(family), asked_for), protocol, asked_port),
         socket.inet_ntop(socket_family(family), server),

@@ -76,6 +76,8 @@ class ForwardPolicy:
         for table in self._tables:
             vips = [vip for vip in self._unmasqueraded if vip.family == table.family]
             wanted = accepts.rules(vips, self._health_check_ports, self._marks) if proxy.enabled else {}
+            if self._context.config.wireguard.enabled:
+                wanted = accepts.with_wireguard(wanted)
             failure = None
             try:
                 if table.may_be_wrong(wanted) and await in_thread(table.put_right, wanted):

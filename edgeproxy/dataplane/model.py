@@ -134,3 +134,13 @@ class HostRules(Struct, frozen=True):
     health_check_ports: tuple[int, ...] = ()
     localhost_node_ports: bool = False
     hops: HopRules | None = None  # None: hops are off.
+
+
+def hop_links(hops: HopRules, family: Family) -> dict[str, str]:
+    """The links that hops leave by, with this node's address on each."""
+    owns = {HOP_LINK: hops.own, FAR_LINK: hops.far.own if hops.far else None}
+    return {link: own[family == 6] for link, own in owns.items() if own}
+
+
+def max_segment(mtu: int, family: Family) -> int:
+    return mtu - (60 if family == 6 else 40)

@@ -10,11 +10,13 @@ from edgeproxy.dataplane.dns.service import DnsPath
 from edgeproxy.dataplane.forward_policy import ForwardPolicy
 from edgeproxy.dataplane.health_checks import Check, HealthChecks
 from edgeproxy.dataplane.localhost import LocalhostLinks
-from edgeproxy.dataplane.model import HOP_LINK, HostRules
+from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK, WIREGUARD_LINK, HostRules
 from edgeproxy.host import sysctls
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
+
+_HOP_LINKS = (HOP_LINK, FAR_LINK, WIREGUARD_LINK)
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +37,14 @@ class NodeRules:
     def allows_services(self) -> bool:
         """Whether the Services' rules can be written without cutting off a hop, or the takeover of DNS."""
         knows_hops = self._context.findings.latest.hops is not None
-        return knows_hops and self._host.known and not (self.go_first and self.dns.rules() is None)
+        # The rules that keep a flow on its encrypted hop are written together with DNS's.
+        waits_for_dns = self.go_first or self._context.config.wireguard.enabled
+        return knows_hops and self._host.known and not (waits_for_dns and self.dns.rules() is None)
 
     def wanted(self, checks: Mapping[Key, Check]) -> HostRules | None:
         """None until DNS's rules are known, and those of a tunnel that the last agent left."""
         dns, hops = self.dns.rules(), self._context.findings.latest.hops
-        if dns is None or (hops is None and self._host.facts.link(HOP_LINK)):
+        if dns is None or (hops is None and any(map(self._host.facts.link, _HOP_LINKS))):
             return None
         return HostRules(
             dns=dns,

@@ -48,10 +48,18 @@ class Planner:
     def follow_setup(self) -> None:
         """Mark the Services that a change of this node, or of its hops and gateways, touches."""
         old, new = self.setup, setup_of(self._context.config, self._context.view)
-        locality = structs.replace(new.locality, hops=old.locality.hops)
+        locality = structs.replace(
+            new.locality, hops=old.locality.hops, far_addresses=old.locality.far_addresses
+        )
+        if (before := old.locality.in_clear) is not None and locality.in_clear is not None:
+            for node in before ^ locality.in_clear:
+                self.dirty |= self._context.store.services_on_node(node)
+            locality = structs.replace(locality, in_clear=before)
         if structs.replace(new, locality=locality, gateways=old.gateways) != old:
             self.dirty.update(self._context.view.services)
         for node, _ in old.locality.hops.items() ^ new.locality.hops.items():
+            self.dirty |= self._context.store.services_on_node(node)
+        for node, _ in old.locality.far_addresses.items() ^ new.locality.far_addresses.items():
             self.dirty |= self._context.store.services_on_node(node)
         self.dirty.update(key for key, _ in old.gateways.items() ^ new.gateways.items())
         self.setup = new

@@ -12,13 +12,14 @@ from typing import TypeAlias
 
 from msgspec import Struct, structs
 
-from edgeproxy.cluster.records import Endpoint, Family, ServicePort, SlicePort
+from edgeproxy.cluster.records import Endpoint, Family, ServicePort, SlicePort, family_of
 from edgeproxy.dataplane.model import Target
 from edgeproxy.dataplane.slots import is_large
 from edgeproxy.scope.choice import Pool, is_draining, winning_pools
 
 _Test: TypeAlias = Callable[[Endpoint], bool]
 _is_ready: _Test = attrgetter("ready")
+_address: Callable[[Endpoint], str] = attrgetter("address")
 _is_serving: _Test = attrgetter("serving")
 
 
@@ -30,11 +31,24 @@ class Locality(Struct, frozen=True):
     hops: Mapping[str, int] = {}
     unrouted: bool = False
     node_addresses: frozenset[str] = frozenset()  # Those of the cluster's nodes, which need no hop.
+    in_clear: frozenset[str] | None = None  # With WireGuard, every other node needs its hop.
+    own_addresses: tuple[str, ...] = ()
+    far_addresses: Mapping[str, tuple[str, str]] = {}  # Of the nodes whose hops are encrypted.
+
+    def address_of(self, endpoint: Endpoint) -> str:
+        """A node at another site may have this one's address, and no route leads away from that."""
+        if endpoint.address in self.own_addresses and (far := self.far_addresses.get(endpoint.node)):
+            return far[family_of(endpoint.address) == 6]
+        return endpoint.address
 
     def reaches(self, endpoint: Endpoint) -> bool:
         """Where pods are unrouted, another node's pod needs a hop: its address may be a local pod's too."""
         node = endpoint.node
-        return node in ("", self.node) or node in self.hops or endpoint.address in self.node_addresses
+        if node in ("", self.node) or node in self.hops:
+            return True
+        if self.in_clear is not None and node not in self.in_clear:
+            return False
+        return not self.unrouted or endpoint.address in self.node_addresses
 
     def is_ready_here(self, endpoint: Endpoint) -> bool:
         return endpoint.node == self.node and endpoint.ready
@@ -58,7 +72,7 @@ class _PoolMemo:
         self.source, self.ports, self._locality = pool, ports, locality
         # Two endpoints with the same destination are copies of one.
         self.destinations: list[Hashable] = [each.address for each in pool.endpoints]
-        if locality.unrouted:
+        if locality.unrouted or locality.in_clear is not None:
             pool = structs.replace(pool, endpoints=tuple(filter(locality.reaches, pool.endpoints)))
             self.destinations = [*self._as_targets(pool.endpoints, 0)]
         self.pool = pool
@@ -80,7 +94,8 @@ class _PoolMemo:
 
     def _as_targets(self, endpoints: Iterable[Endpoint], port: int) -> list[Target]:
         hops, own = self._locality.hops, ("", self._locality.node)
-        return [Target(each.address, port, hops.get(each.node, 0), each.node in own) for each in endpoints]
+        address = self._locality.address_of if self._locality.far_addresses else _address
+        return [Target(address(each), port, hops.get(each.node, 0), each.node in own) for each in endpoints]
 
 
 _Member: TypeAlias = tuple[_PoolMemo, int]  # A pool that serves a Service's port, and at which number.
@@ -114,11 +129,13 @@ class PortEndpoints:
         self._pools: list[Pool] = []
         self._alive: list[Pool] = []
         for memo in selector.memos.values():
-            if memo.pool.family == family and (found := memo.ports.get((port.name, port.protocol))):
-                self._members[id(memo.pool)] = memo, found.port
-                self._pools.append(memo.pool)
-                if not memo.pool.looks_dead(found):
-                    self._alive.append(memo.pool)
+            # An endpoint that has no encrypted hop yet still wins for its tier: a missing key widens nothing.
+            pool = memo.pool if self._locality.in_clear is None else memo.source
+            if pool.family == family and (found := memo.ports.get((port.name, port.protocol))):
+                self._members[id(pool)] = memo, found.port
+                self._pools.append(pool)
+                if not pool.looks_dead(found):
+                    self._alive.append(pool)
         self._winners = winning_pools(self._pools, self._alive)
 
     def cluster(self) -> tuple[Target, ...]:

@@ -18,7 +18,6 @@ It keeps no time: `Sync` decides when to write, to retry and to look for drift.
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from msgspec import structs
 
@@ -77,8 +76,11 @@ class Writer:
             return False
         self.retired = False
         if rules and (early := rules if rules_first else self._with_new_hops(rules)):
-            with suppress(BackendError):  # The write below will tell, once the frontends are served.
+            try:
                 self._write_host_rules(early)
+            except BackendError:  # The write below will tell, once the frontends are served.
+                if early.hops and early.hops.far:
+                    raise  # Without these rules, a flow would leave its hop and go unencrypted.
         wrote = pod_cidrs is not None and self._write_frontends(
             [cidr for cidr in pod_cidrs if family_of(cidr) == self.family]
         )
@@ -160,6 +162,11 @@ class Writer:
 
 
 def _uses(rules: HostRules, family: Family) -> bool:
-    """Whether the node's own rules need this family. Hops need IPv6 only if no peer has IPv4."""
+    """Whether the node's own rules need this family. Hops need IPv6 only if no peer has IPv4.
+
+    WireGuard's peers can send in either family, so both need the rules that limit them.
+    """
+    if rules.hops and rules.hops.far:
+        return True
     peer_families = set(map(family_of, rules.hops.peers if rules.hops else ()))
     return bool(rules.dns.of_family(family)) or peer_families == {family}

@@ -69,20 +69,50 @@ class Corrections(Struct, frozen=True):
     doubted: bool = False  # The node may have rebooted, and they are GONE only until it says more.
 
 
+class Opening(Struct, frozen=True, gc=False, order=True):
+    """A port at which a peer may call one of this node's endpoints."""
+
+    protocol: str  # In lower case.
+    address: str
+    port: int
+    leads_to: str = ""  # The endpoint's real address, if it is another. It does not hold for members.
+    only_members: bool = False
+
+
+class FarRules(Struct, frozen=True):
+    """What the packet rules need to know of the hops that WireGuard carries."""
+
+    own: tuple[str, str]  # This node's addresses on those hops: IPv4's, then IPv6's.
+    openings: tuple[Opening, ...]  # All that a peer may reach by its hop.
+    agent_ports: tuple[int, ...]  # The UDP ports at which it may talk to this agent, inside WireGuard.
+    device_ports: tuple[int, ...]  # Those of the WireGuard packets that a rendezvous passes on.
+    is_rendezvous: bool
+    members: tuple[str, ...] = ()  # The addresses of the peers in this group, who know where its pods are.
+    narrow: tuple[tuple[int, int], ...] = ()  # Each hop that carries less than its link, with its MTU.
+
+    def openings_in(self, family: Family) -> list[Opening]:
+        return [each for each in self.openings if family_of(each.address) == family]
+
+    def members_in(self, family: Family) -> list[str]:
+        return [each for each in self.members if family_of(each) == family]
+
+
 class HopRules(Struct, frozen=True):
     """What the packet rules need to know of the tunnel. A hop is the way through it to one node."""
 
-    own: tuple[str, str]  # This node's tunnel addresses: IPv4's, then IPv6's.
+    own: tuple[str, str] | None  # This node's tunnel addresses, IPv4's first. None: every hop is encrypted.
     peers: tuple[str, ...]  # Who may send to the tunnel's port.
-    ids: tuple[int, ...]  # The hop ids that a flow's mark may carry. Never empty.
-
-    def own_address(self, family: Family) -> str:
-        return self.own[family == 6]
+    ids: tuple[int, ...]  # The hop ids that a flow's mark may carry. Empty only with `far`.
+    far: FarRules | None = None  # None: WireGuard is off.
 
 
 class Hops(Struct, frozen=True):
     by_node: Mapping[str, int] = {}  # The hop that a new flow to each node takes. Other nodes are routed.
     rules: HopRules | None = None  # None: there is no tunnel.
+    # Those of `by_node` whose hop WireGuard carries, with their addresses on it: IPv4's, then IPv6's.
+    encrypted: Mapping[str, tuple[str, str]] = {}
+    # The only nodes to which a flow may go unencrypted. None: WireGuard is off, so that is all of them.
+    in_clear: frozenset[str] | None = None
 
 
 NO_RESULTS = ProbeResults()

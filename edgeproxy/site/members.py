@@ -24,6 +24,10 @@ class Identity(Struct, frozen=True, gc=False):
     def mac(self) -> bytes:
         return b"\x02\x65" + self.number.to_bytes(4)
 
+    @property
+    def tunnel_addresses(self) -> tuple[str, str]:
+        return self.tunnel_address(4), self.tunnel_address(6)
+
     def tunnel_address(self, family: Family) -> str:
         """It lies in TUNNEL_RANGES."""
         if family == 4:

@@ -4,6 +4,7 @@
                         ▲ ▼
                        probing ─▶ dead ports ─▶ findings
     result files ─▶ pods ◀─▶ the members' agents ─▶ renumbered and gone pods ─▶ findings
+    the view ─▶ wireguard ─▶ whom to call, with which keys ─▶ tunnel
 
 The parts do not know each other. Observers mark work, and the tasks here do it.
 """
@@ -12,13 +13,16 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from edgeproxy.cluster.records import Node, Record
+from edgeproxy.dataplane.model import FAR_LINK, WIREGUARD_LINK
 from edgeproxy.dataplane.progress import Progress
+from edgeproxy.host.links import index_of
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.context import Context
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
-from edgeproxy.scope.findings import Hops, Origin, Publisher
+from edgeproxy.scope.findings import Origin, Publisher
 from edgeproxy.site import memory
 from edgeproxy.site.gateway.service import Gateways
 from edgeproxy.site.members import Member, Roster, roster_of
@@ -31,6 +35,10 @@ from edgeproxy.site.probing.prober import Prober
 from edgeproxy.site.routes import Way
 from edgeproxy.site.status import PeerStatus, SiteStatus
 from edgeproxy.site.tunnel.paths import Paths
+from edgeproxy.sources.feed import Feed
+
+if TYPE_CHECKING:
+    from edgeproxy.site.wireguard.service import WireGuard
 
 GRACE_SECONDS = 120  # After an outage, for the kubelets to report again that their pods are ready.
 _RECALL_SECONDS = 5  # How long a disk that hangs may hold up the view.
@@ -44,12 +52,12 @@ class Site:
         publisher: Publisher,
         host: HostMonitor,
         progress: Progress,
-        reconnected_at: Callable[[], float | None],
+        feed: Feed,
         clock: Callable[[], float] = time.monotonic,
         connected: Callable[[], bool] = lambda: True,
     ) -> None:
         def grace_began() -> float | None:
-            began = reconnected_at()
+            began = feed.status().reconnected_at
             return began if began and clock() - began < GRACE_SECONDS else None
 
         self._context, self._publisher, self._host, self._progress = context, publisher, host, progress
@@ -57,8 +65,15 @@ class Site:
         self._changed, self._to_probe, self._unsaved = Wakeup(), Wakeup(), Wakeup()
         self._view_settled = asyncio.Event()
         self._paths = Paths(context, host, progress, self._changed)
+        self.wireguard: WireGuard | None = None
+        if context.config.wireguard.enabled:
+            from edgeproxy.site.wireguard import service
+
+            self.wireguard = service.WireGuard(
+                context, feed, progress, lambda: self._paths.far_ids, self._changed
+            )
         self._port = MemberPort(context.problems, context.sockets)
-        self._peers = Peers(context.problems, self._port, context.config.proxy.enabled, self._paths.demand)
+        self._peers = Peers(context.problems, self._port, self._paths.enabled, self._paths.demand)
         self._pods = MemberPods(
             context, publisher, self._port, self._ways_to, connected, self._unsaved, clock
         )
@@ -82,6 +97,11 @@ class Site:
             self._pods.recall(known.pods)
 
     async def run(self) -> None:
+        await run_together(
+            {"site-parts": self._run()} | ({"wireguard": self.wireguard.run()} if self.wireguard else {})
+        )
+
+    async def _run(self) -> None:
         try:
             known = await self._start()
             await run_together(
@@ -113,15 +133,17 @@ class Site:
             unprobed_services=len(endpoints.left_out),
             reprieved_endpoints=endpoints.count_in_grace(),
             probes_sent=self._prober.wire.sent,
+            wireguard=self.wireguard.mesh.status() if self.wireguard else None,
         )
 
     def _describe(self, member: Member) -> PeerStatus:
         state, _ = self._reachability.states[member.name]
+        hops = self._paths.hops.keys() | self._paths.far_hops.keys()
         return PeerStatus(
             member.name,
             member.address,
             state.liveness,
-            "relay" if state.relay else "tunnel" if member.name in self._paths.hops else "direct",
+            "relay" if state.relay else "tunnel" if member.name in hops else "direct",
             state.relay,
             self._pods.state_of(member.name),
             member.name in self._pods.asked_by,
@@ -130,8 +152,10 @@ class Site:
     def _ways_to(self, name: str) -> list[Way]:
         """The best first."""
         own, peer = self._roster.own, self._peers.group.by_name.get(name)
-        if not (own and peer) or self._context.config.wireguard.mode == "all":
+        if not (own and peer):
             return []
+        if self.wireguard and self.wireguard.encrypts_all:
+            return self.wireguard.ways_to(name)
         ways = [Way(peer.member.address, own.address, peer.routers)]
         if tunnel := self._paths.to_member(name):
             ways.insert(0 if name in self._reachability.relays else 1, Way(tunnel.address, tunnel.source))
@@ -148,6 +172,7 @@ class Site:
             await self._until_view_settled()
         config = self._context.config
         known = await asyncio.to_thread(memory.load, config.state_dir, config.node_name)
+        await self._start_wireguard()
         self._paths.adopt(known.hops)
         self._pods.recall(known.pods)
         self._follow_nodes(known)
@@ -161,6 +186,18 @@ class Site:
         self._gateways.adopt(known.gateways)
         self._publish_paths()
         return known
+
+    async def _start_wireguard(self) -> None:
+        if self.wireguard:
+            await self.wireguard.directory.loaded()  # Or the first rules would leave out every far endpoint.
+        elif index_of(WIREGUARD_LINK) or index_of(FAR_LINK):
+            from edgeproxy.site.wireguard import removal
+
+            try:  # Before the rules go that limit what its peers reach.
+                await in_thread(removal.remove, self._context.config.state_dir)
+            except OSError as error:
+                message = f"cannot remove it, though WireGuard is off: {error.strerror}"
+                self._context.problems.report("TunnelFailed", WIREGUARD_LINK, message)
 
     async def _until_view_settled(self) -> None:
         if not self._context.view.settled:
@@ -177,7 +214,13 @@ class Site:
 
     def _follow_nodes(self, known: Memory | None = None) -> None:
         store, labels = self._context.store, self._context.config.policy.group_labels
-        roster = roster_of(store.own_node, store.nodes.values(), labels, self._paths.unrouted)
+        nodes, whole = list(store.nodes.values()), self._paths.unrouted
+        if self.wireguard:
+            self._paths.in_clear = in_clear = self.wireguard.follow_nodes()
+            if in_clear:
+                nodes = [each for each in nodes if each.name in in_clear]
+            whole = whole and bool(in_clear)
+        roster = roster_of(store.own_node, nodes, labels, whole)
         if roster.group != self._roster.group:
             self._prober.endpoints.dirty.update(self._context.view.services)
         self._roster, self._nodes_changed = roster, False
@@ -221,10 +264,11 @@ class Site:
 
     def _publish_paths(self) -> None:
         paths, reach = self._paths, self._reachability
-        paths.update(self._roster, reach.relays)
+        paths.update(self._roster, reach.relays, self.wireguard.far(self._roster) if self.wireguard else None)
         inherited = any(reach.states[name][1] is Origin.EARLIER_AGENT for name in reach.relays)
-        origin = Origin.CONFIG if paths.unrouted else Origin.EARLIER_AGENT if inherited else Origin.PROBES
-        self._publisher.set_hops(Hops(paths.hops, paths.rules), origin)
+        configured = paths.unrouted or (self.wireguard and not reach.relays)
+        origin = Origin.CONFIG if configured else Origin.EARLIER_AGENT if inherited else Origin.PROBES
+        self._publisher.set_hops(paths.published(), origin)
         self._unsaved()
 
     async def _keep_memory(self, saved: Memory) -> None:

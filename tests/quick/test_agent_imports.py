@@ -36,6 +36,7 @@ def test_the_agent_holds_no_heavy_library():
     modules = imported_by(_AGENT, "run", "--node-name", "a", "--api-server", "http://127.0.0.1:1")
     assert "edgeproxy.admin.metrics" in modules
     assert modules & HEAVY == set()
+    assert not [name for name in modules if name.startswith("edgeproxy.site.wireguard")]
 
 
 def test_a_tunnel_loads_only_the_message_classes_of_pyroute2():

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from edgeproxy.dataplane.iptables import hooks
 from edgeproxy.dataplane.iptables.chains import Chains, masquerade_bit
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, Vip
+from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK, WIREGUARD_LINK, Vip
 
 # Unlike the iptables back end's names, so that it never takes these for leftovers of its own.
 PREFIX = "EDGEPROXY."
@@ -38,6 +38,15 @@ def rules(unmasqueraded: Collection[Vip], health_check_ports: Collection[int], m
         "FORWARD": [f"{match} -j ACCEPT" for match in forwarded],
         "INPUT": [f"{match} -j ACCEPT" for match in received],
     }
+
+
+def with_wireguard(chains: Chains) -> Chains:
+    """The hops' own rules have already dropped whatever a peer may not send."""
+    more = {
+        "FORWARD": [f"-i {FAR_LINK}", f"-o {FAR_LINK}", f"-i {WIREGUARD_LINK} -o {WIREGUARD_LINK}"],
+        "INPUT": [f"-i {WIREGUARD_LINK}"],
+    }
+    return {name: [*chains[name], *(f"{match} -j ACCEPT" for match in more[name])] for name in BUILT_IN}
 
 
 def script(wanted: Chains, saved: str, rewrite: bool) -> str:

@@ -15,7 +15,7 @@ from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.iptables import chains
 from edgeproxy.dataplane.iptables.chains import PREFIX, Chains
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, Balance, Change, Frontend, Target, Vip
+from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK, Balance, Change, Frontend, Target, Vip
 from edgeproxy.dataplane.slots import BLOCK, blocks, difference, is_large, reassign
 
 SERVICES, POSTROUTING = f"{PREFIX}SERVICES", f"{PREFIX}POSTROUTING"
@@ -42,6 +42,7 @@ class Tree:
             POSTROUTING: [
                 "-m conntrack ! --ctstate DNAT -j RETURN",  # The bit may be part of another program's mark.
                 f"-o {HOP_LINK} -j RETURN",  # A hop has a source address of its own.
+                f"-o {FAR_LINK} -j RETURN",
                 f"-j {_HAIRPINS}",
                 f"-m mark ! --mark {chains.masquerade_bit(self._marks)} -j RETURN",
                 # Left on, the bit would get a tunnel's outer packet masqueraded too.

@@ -3,7 +3,7 @@
 from edgeproxy.cluster.records import Family
 from edgeproxy.dataplane.marks import Marks
 from edgeproxy.dataplane.model import LOCALHOST_CLIENT, LOCALHOST_LINK, HostRules
-from edgeproxy.dataplane.nftables import dns_rules, hops
+from edgeproxy.dataplane.nftables import dns_rules, far_guard, hops
 from edgeproxy.dataplane.nftables.layout import nft_family
 
 TABLE = "edgeproxy-node"
@@ -17,11 +17,14 @@ def script(family: Family, rules: HostRules, marks: Marks) -> tuple[str, list[st
     chains = dns_rules.rules(ip, rules.dns.of_family(family), rules.dns.outside_links)
     if rules.hops:
         chains |= hops.rules(family, rules.hops, marks)
+    if rules.hops and rules.hops.far:
+        chains |= far_guard.rules(family, rules.hops.far, marks)
     if rules.localhost_node_ports and family == 4:
         chains["localhost"] = [f'oifname "{LOCALHOST_LINK}" ip saddr 127.0.0.0/8 snat to {LOCALHOST_CLIENT}']
     table = f"{ip} {TABLE}"
     lines = [f"flush table {table}"]
-    hooks, filled = dns_rules.HOOKS | hops.HOOKS | _LOCALHOST_HOOK, [name for name in chains if chains[name]]
+    hooks = dns_rules.HOOKS | hops.HOOKS | far_guard.HOOKS | _LOCALHOST_HOOK
+    filled = [name for name in chains if chains[name]]
     for name in filled:
         hook = f"{{ type {hooks[name]}; policy accept; }}" if name in hooks else ""
         lines.append(f"add chain {table} {name} {hook}")

@@ -91,12 +91,12 @@ def forwarding(link: int, mac: bytes, remote: str, vni: int | None = None) -> Ne
     return Neighbour(BRIDGE, link, remote, mac.hex(":"), vni, SELF)
 
 
-def host_route(table: int, link: int, to: str, source: str | None) -> Route:
+def link_route(table: int, link: int, to: str, source: str | None, length: int = 0) -> Route:
+    """To one host, unless a prefix's `length` is given."""
     family = family_of(to)
     scope, metric = (_SCOPE_LINK, None) if family == 4 else (0, _METRIC)
-    return Route(
-        socket_family(family), table, _UNICAST, link, scope, metric, to, _HOST_BITS[family], prefsrc=source
-    )
+    length = length or _HOST_BITS[family]
+    return Route(socket_family(family), table, _UNICAST, link, scope, metric, to, length, prefsrc=source)
 
 
 def local_route(link: int, own: str) -> Route:

@@ -14,14 +14,14 @@ _CONTESTED_IDS = (*range(0x200, 0x300), *range(0xA00, 0xF00), 0x337, *range(0x10
 def assign_hops(members: Mapping[str, Member], earlier: Mapping[str, int], most: int) -> dict[str, int]:
     """Running flows carry these ids, so a node keeps its own. Nodes past the first `most` get none."""
     hops = {name: hop for name, hop in earlier.items() if name in members and hop <= most}
-    waiting = [member for name, member in members.items() if name not in hops]
+    waiting = [name for name in members if name not in hops]
     if not waiting:
         return hops
     free = set(range(1, most + 1)).difference(hops.values())
     plain = {hop for hop in free if hop <= _LAST_PLAIN_ID}
     contested = free.intersection(_CONTESTED_IDS)
     tiers = [sorted(tier) for tier in (plain, free - plain - contested, contested)]
-    for member in waiting[: len(free)]:
+    for name in waiting[: len(free)]:
         tier = next(filter(None, tiers))
-        hops[member.name] = tier.pop(member.identity.number % len(tier))
+        hops[name] = tier.pop(members[name].identity.number % len(tier))
     return hops

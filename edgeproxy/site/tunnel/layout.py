@@ -8,6 +8,9 @@ A relay sends whatever comes in on RELAY_VNI straight out again, and only ever t
 DIRECT_VNI. So it keeps no state, and no frame takes more than two steps.
 
 No link has the tunnel addresses, only a local route: Calico takes the newest link's address for the node's.
+
+The hops that WireGuard carries have a layout of their own, on a second link. There a member's address is its
+end address inside WireGuard, and its way is always direct.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +21,7 @@ from msgspec import Struct
 
 from edgeproxy.cluster.records import Family, family_of, socket_family
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import HOP_LINK, HOP_PORT, TUNNEL_RANGES
+from edgeproxy.dataplane.model import FAR_LINK, FAR_PORT, FAR_RANGES, HOP_LINK, HOP_PORT, TUNNEL_RANGES
 from edgeproxy.site.members import Member
 from edgeproxy.site.tunnel import entries
 from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, Entry, Rule
@@ -57,15 +60,27 @@ class Layout(Struct, frozen=True):
     mtu: int
     remotes: dict[str, Remote]  # By name.
     marks: Marks
+    far: bool = False
+
+    @property
+    def link(self) -> str:
+        return FAR_LINK if self.far else HOP_LINK
+
+    @property
+    def port(self) -> int:
+        return FAR_PORT if self.far else HOP_PORT
 
     @property
     def source(self) -> str:
-        """Of the outer packets: the node's address, or "" while the host lacks it."""
-        return self.own.address if self.own.address in self.node_addresses else ""
+        """Of the outer packets: the node's address, or "" while the host lacks it.
+
+        A far link keeps its end address, so that it can send nothing while WireGuard's link is gone.
+        """
+        return self.own.address if self.far or self.own.address in self.node_addresses else ""
 
     @property
     def can_relay(self) -> bool:
-        return sum(remote.in_group for remote in self.remotes.values()) >= 2
+        return not self.far and sum(remote.in_group for remote in self.remotes.values()) >= 2
 
 
 def wanted(
@@ -102,21 +117,24 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
     jumps, group, others, last = range(first, first + COUNT)
     marks, domain = layout.marks, socket_family(family)
     jump = partial(Rule, domain, jumps, GO_TO, goto=last)
-    network, _, length = TUNNEL_RANGES[family].partition("/")
+    network, _, length = (FAR_RANGES if layout.far else TUNNEL_RANGES)[family].partition("/")
     yield entries.local_route(link, layout.own.identity.tunnel_address(family))
     yield Rule(domain, last, table=FIRST_TABLE, dst=network, dst_len=int(length))
     yield jump(flags=INVERT, fwmark=marks.hop_flag, fwmask=marks.hop_flag)
     # Neither a reply nor the tunnel's own packet may enter the tunnel, though either may bear a hop's mark.
     # This also spares a client's packet the hop's table when its reverse path is looked up.
-    yield jump(iifname=HOP_LINK)
+    yield jump(iifname=layout.link)
     if by_port:
-        yield jump(ip_proto=_UDP, dport_range=f"{HOP_PORT}:{HOP_PORT}")
+        yield jump(ip_proto=_UDP, dport_range=f"{layout.port}:{layout.port}")
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
     source = next((each for each in layout.node_addresses if family_of(each) == family), None)
+    if layout.far:  # The kernel holds the reply to a new caller until its neighbour entry is there.
+        yield entries.link_route(FIRST_TABLE, link, network, source, int(length))
     for remote in layout.remotes.values():
         address = remote.member.identity.tunnel_address(family)
         yield entries.neighbour(link, address, remote.member.identity.mac)
-        yield entries.host_route(FIRST_TABLE, link, address, source)
+        if not layout.far:
+            yield entries.link_route(FIRST_TABLE, link, address, source)
         if hop := remote.hop:
             table, priority = FIRST_TABLE + hop, group if remote.in_group else others
             yield entries.default_route(table, link, address)

@@ -7,11 +7,10 @@ kernel event that concerns our links, routes or rules. With no layout wanted, no
 import asyncio
 import socket
 import struct
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from edgeproxy.cluster.records import FAMILIES, Family, socket_family
-from edgeproxy.dataplane.model import HOP_LINK
+from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK
 from edgeproxy.host import netlink
 from edgeproxy.host.links import delete_link, index_of
 from edgeproxy.host.netlink import ADDRESS, NEIGHBOUR, NETCONF, RULE, Netlink
@@ -24,10 +23,16 @@ from edgeproxy.site.tunnel.priorities import Place
 
 # RTNLGRP_...: links, neighbours, traffic control, then addresses, routes and rules, and IPv4's settings.
 _EVENT_GROUPS = sum(1 << group - 1 for group in (1, 3, 4, 5, 7, 8, 9, 11, 19, 24))
+_LINKS = (RELAY_LINK, HOP_LINK, FAR_LINK)
 _ALL_LINKS = 0xFFFFFFFF
 _PAUSE_SECONDS = 0.3  # After events that do not concern us, so that a busy host costs little.
 _SETTLE_SECONDS = 0.05  # For a burst to end. Our rules should be back in place before a VPN has restarted.
 _RETRY_SECONDS = 2
+
+
+class Layouts(NamedTuple):
+    near: Layout | None = None
+    far: Layout | None = None  # The hops that WireGuard carries.
 
 
 class Outcome(NamedTuple):
@@ -37,40 +42,40 @@ class Outcome(NamedTuple):
 
 class Tunnel:
     def __init__(self, problems: Problems) -> None:
-        self.applied: Layout | None = None
+        self.applied = Layouts()
         self._problems = problems
-        self._wanted: Layout | None = None
+        self._wanted = Layouts()
         self._links: set[int] = set()
         self._reader = routing.Reader()
         self._wakeup = Wakeup()
 
-    def want(self, layout: Layout | None) -> None:
-        if layout != self._wanted:
-            self._wanted = layout
+    def want(self, layouts: Layouts) -> None:
+        if layouts != self._wanted:
+            self._wanted = layouts
             self._wakeup()
 
     async def run(self) -> None:
         while True:
-            while self._wanted is None:
+            while not any(self._wanted):
                 await self._wakeup.wait(None if await self._sync() else _RETRY_SECONDS)
             with netlink.subscribe(_EVENT_GROUPS) as events:
-                while self._wanted is not None:
+                while any(self._wanted):
                     if await self._sync():
                         await self._until_changed(events)
                     else:
                         await self._wakeup.wait(_RETRY_SECONDS)
 
     async def _sync(self) -> bool:
-        layout, failure = self._wanted, None
+        layouts, failure = self._wanted, None
         try:
-            self._report_places((await in_thread(apply, layout, self._reader)).places)
-            self.applied = layout
+            self._report_places((await in_thread(apply, *layouts, self._reader)).places)
+            self.applied = layouts
         except OSError as error:
             failure = (
                 f"cannot set it up: {error.strerror}. It needs the kernel modules vxlan,"
                 " sch_ingress, cls_u32 and act_mirred, and its UDP port"
             )
-        self._links = {index_of(name) for name in (HOP_LINK, RELAY_LINK)} - {0}
+        self._links = {index_of(name) for name in _LINKS} - {0}
         self._problems.set("TunnelFailed", "the tunnel to other nodes", failure)
         return failure is None
 
@@ -111,43 +116,44 @@ class Tunnel:
         return event.kind == ADDRESS + 1 or routing.is_ours(kind, body, self._links)
 
 
-def apply(layout: Layout | None, reader: routing.Reader | None = None) -> Outcome:
-    """Write the difference. None removes everything."""
+def apply(near: Layout | None, far: Layout | None = None, reader: routing.Reader | None = None) -> Outcome:
+    """Write the difference. With no layout, it removes everything."""
+    layouts = [each for each in (near, far) if each]
     with Netlink() as kernel:
-        kept = [] if layout is None else [HOP_LINK, RELAY_LINK] if layout.can_relay else [HOP_LINK]
-        removed = [name for name in (RELAY_LINK, HOP_LINK) if name not in kept and delete_link(name)]
-        hop = relay = 0
-        goal: Iterable[Entry] = ()
+        kept = [each.link for each in layouts] + [RELAY_LINK for each in layouts if each.can_relay]
+        removed = [name for name in _LINKS if name not in kept and delete_link(name)]
+        relay = 0
+        links: set[int] = set()
+        goal: list[Entry] = []
         places: dict[Family, Place] = {}
         spared: set[Entry] = set()
         rules = kernel.dump(RULE, bytes(12))
-        if layout:
-            hop = vxlan.keep(kernel, HOP_LINK, DIRECT_VNI, layout.own.identity.mac, layout)
-            vxlan.relax_rp_filter(HOP_LINK)
+        for layout in layouts:
+            links.add(hop := vxlan.keep(kernel, layout.link, DIRECT_VNI, layout.own.identity.mac, layout))
+            vxlan.relax_rp_filter(layout.link)
             if layout.can_relay:
                 # A MAC of its own, since a link drops the frames that bear its address as their source.
-                relay = vxlan.keep(
-                    kernel, RELAY_LINK, RELAY_VNI, b"\x06" + layout.own.identity.mac[1:], layout
-                )
-            families: list[Family] = [4, 6] if vxlan.has_ipv6(HOP_LINK) else [4]
-            places = {family: _place(layout, family, rules) for family in families}
-            firsts = {family: each.first for family, each in places.items()}
-            goal = wanted(layout, hop, relay, firsts, any(map(routing.names_owner, rules)))
+                mac = b"\x06" + layout.own.identity.mac[1:]
+                links.add(relay := vxlan.keep(kernel, RELAY_LINK, RELAY_VNI, mac, layout))
+            families: list[Family] = [4, 6] if vxlan.has_ipv6(layout.link) else [4]
+            places |= {family: _place(layouts, family, rules) for family in families if family not in places}
+            firsts = {family: places[family].first for family in families}
+            by_port = any(map(routing.names_owner, rules))
+            goal += wanted(layout, hop, relay if layout.can_relay else 0, firsts, by_port)
             # An earlier release's flows depend on these, until `masqueraded` has dealt with them.
-            spared = {entries.address(hop, layout.own.identity.tunnel_address(family)) for family in families}
-        present = (reader or routing.Reader()).read(kernel, rules, {hop, relay} - {0})
+            spared |= {entries.address(hop, layout.own.identity.tunnel_address(each)) for each in families}
+        present = (reader or routing.Reader()).read(kernel, rules, links)
         routing.reconcile(kernel, goal, present - spared)
         if relay:
             vxlan.reflect(kernel, relay)
         return Outcome(removed, places)
 
 
-def _place(layout: Layout, family: Family, rules: list[bytes]) -> Place:
+def _place(layouts: list[Layout], family: Family, rules: list[bytes]) -> Place:
     foreign = [
         routing.read_foreign_rule(body)
         for body in rules
         if body[0] == socket_family(family) and not routing.is_ours(RULE, body, set())
     ]
-    return priorities.place(
-        foreign, [layout.marks.of_hop(each.hop) for each in layout.remotes.values() if each.hop]
-    )
+    marks = [each.marks.of_hop(to.hop) for each in layouts for to in each.remotes.values() if to.hop]
+    return priorities.place(foreign, marks)

@@ -1,11 +1,10 @@
-"""The tunnel's two links. Every call blocks."""
+"""The tunnel's links. Every call blocks."""
 
 import errno
 from contextlib import suppress
 from pathlib import Path
 
 from edgeproxy.cluster.records import family_of
-from edgeproxy.dataplane.model import HOP_PORT
 from edgeproxy.host import tc
 from edgeproxy.host.links import IFF_UP, delete_link, index_of, set_ipv4_options
 from edgeproxy.host.netlink import CREATE, LINK, Netlink
@@ -23,7 +22,7 @@ def keep(kernel: Netlink, name: str, vni: int, mac: bytes, layout: Layout) -> in
     def write(flag: int = 0, /, **values: object) -> None:
         kernel.new(LINK, encode(LINK, ifname=name, **values), flag)
 
-    fixed = {"IFLA_VXLAN_ID": vni, "IFLA_VXLAN_LEARNING": 0, "IFLA_VXLAN_PORT": HOP_PORT}
+    fixed = {"IFLA_VXLAN_ID": vni, "IFLA_VXLAN_LEARNING": 0, "IFLA_VXLAN_PORT": layout.port}
     local, other_family, any_address = "IFLA_VXLAN_LOCAL", "IFLA_VXLAN_LOCAL6", "0.0.0.0"
     if family_of(layout.own.address) == 6:
         local, other_family, any_address = other_family, local, "::"

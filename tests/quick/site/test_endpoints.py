@@ -1,6 +1,7 @@
 """What is probed, and the grace period, through a real store and view."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
@@ -34,7 +35,7 @@ class World:
             self.context.findings,
             host,
             Progress(),
-            lambda: self.reconnected_at,
+            SimpleNamespace(status=lambda: self),
             lambda: self.time,
         )
         self.endpoints = self.site._prober.endpoints
