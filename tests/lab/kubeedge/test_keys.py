@@ -75,5 +75,6 @@ def test_keys_are_exchanged_and_no_other_node_is_watched(
     api.delete(far)
     here.wait_keys(cloud=clouds)
     records = api.request("GET", f"{SYNCS}/clusterobjectsyncs")["items"]
-    watched = {each["spec"]["objectName"] for each in records if each["spec"]["objectKind"] == "Node"}
-    assert watched <= {"here"} and not kubeedge.sessions_closed and not kubeedge.crashed
+    watched = {each["spec"]["objectName"] for each in records}
+    assert "here" in watched and not watched & {"cloud", "far"}
+    assert not kubeedge.sessions_closed and not kubeedge.crashed
