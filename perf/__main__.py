@@ -16,6 +16,7 @@ from perf import (
     input_limits,
     kernel_dns,
     large,
+    member_pods,
     members,
     queries,
     report,
@@ -43,6 +44,7 @@ PARTS = (
     "unrouted",
     "sweeps",
     "members",
+    "pods",
     "faults",
     "large",
     "scale",
@@ -100,6 +102,9 @@ def measure(results, quick, parts):
     if "members" in parts:
         results.say("members, in a group of three")
         members.measure(results, quick)
+    if "pods" in parts:
+        results.say("renumbered pods, in groups of two and of 200")
+        member_pods.measure(results, quick)
     if "disk" in parts:
         disk.measure(results)
     if "large" in parts:

@@ -10,7 +10,7 @@ from statistics import median
 from string import Template
 from typing import NamedTuple
 
-from perf import kernel_dns
+from perf import kernel_dns, member_pods
 from perf import large as large_services
 from perf.bench import OURS, PEER
 from perf.thin_links import LINKS
@@ -184,6 +184,7 @@ def _packets(table, size):
     table.alone("A cut link is bridged by a relay", "s", "relay", 5)
     table.alone("A live member is out of use, at 20% loss each way", "%", "member-out/20", 0.1)
     table.alone("The same, at 30%", "%", "member-out/30", 1)
+    member_pods.rows(table)
     table.alone("A gateway address leaves a dead holder", "s", "gateway-death", 3)
     table.alone("The same, when the holder's agent hangs", "s", "gateway-hang", 5)
     table.alone("An upgrade with 5% of a core", "s", "starved-upgrade", 60)

@@ -4,7 +4,7 @@ Theory of operation. Each other member is in one of two states:
 
     at rest   Nothing is sent to it.
     asked     An ASK with a fresh nonce is repeated, soon at first and then slowly, until all pages of one
-              version have come back. Only an answer with that nonce counts.
+              version have come back, or its difference from the last. Only an answer with that nonce counts.
 
 A member is asked when there is a reason: this agent has started, its own statement has changed, the member's
 has, or the caller doubts it. A reason that comes in mid-question leads to one more question, because the
@@ -23,10 +23,11 @@ from msgspec import Struct
 
 from edgeproxy.site.pods import messages
 from edgeproxy.site.pods.messages import ALL_PAGES, NO_VERSION, Ask, Tell
-from edgeproxy.site.pods.statement import tag_of
+from edgeproxy.site.pods.statement import MAX_PODS, RECORD, difference, tag_of
 
 ASKS_PER_STEP = 25  # Their answers fit the socket's buffer.
 TELLS_PER_STEP = 100
+_HISTORY = 8  # Earlier versions from which a difference is given.
 _SLOW_ASKS_PER_SECOND = 20  # To all silent members together.
 
 
@@ -60,6 +61,7 @@ class Exchange:
     def __init__(self, node: str, entropy: Callable[[int], bytes], timings: Timings) -> None:
         self.version, self.statement = entropy(8), b""
         self._node, self._tag, self._entropy, self._timings = node, tag_of(node), entropy, timings
+        self._changes = {self.version: b""}  # Since each of the last versions, oldest first.
         self._contacts: dict[str, _Contact] = {}  # In the order of their turns.
         self._by_tag: dict[bytes, str] = {}
         self._by_nonce: dict[bytes, str] = {}
@@ -81,7 +83,10 @@ class Exchange:
     def say(self, statement: bytes, now: float, at_once: bool = True) -> None:
         """Unless it is `at_once`, the others hear of it when they next ask or are asked."""
         if statement != self.statement:
+            step, earlier = difference(self.statement, statement), [*self._changes.items()][-_HISTORY:]
             self.version, self.statement = self._entropy(8), statement
+            self._changes = {version: difference(each, step) for version, each in earlier}
+            self._changes[self.version] = b""
             for name, contact in self._contacts.items() if at_once else ():
                 tries = contact.tries if contact.nonce and not contact.awaited else 0
                 self.ask(name, now)
@@ -155,7 +160,7 @@ class Exchange:
         if ask.own_version != contact.version and (ask.own_version != contact.hint or not contact.nonce):
             self.ask(name, now)
         contact.hint = ask.own_version
-        tells = messages.answer(ask, self.version, self.statement)
+        tells = messages.answer(ask, self.version, self.statement, self._changes.get(ask.known_version))
         self._tells += len(tells)
         return tells
 
@@ -169,10 +174,9 @@ class Exchange:
             if not all(page in contact.draft for page in range(tell.pages)):
                 return None
             contact.statement = b"".join(contact.draft[page] for page in range(tell.pages))
-            contact.version = tell.version
-        elif tell.version != contact.version:
-            contact.draft_version, contact.draft = NO_VERSION, {}  # Its pages did not add up.
-            return None
+        elif tell.records:
+            contact.statement = difference(contact.statement, tell.records)[: MAX_PODS * RECORD.size]
+        contact.version = tell.version
         del self._by_nonce[contact.nonce]
         again = contact.again
         contact.nonce, contact.again, contact.awaited = b"", False, True

@@ -31,7 +31,7 @@ class Tell(NamedTuple):
     nonce: bytes
     version: bytes
     page: int = 0
-    pages: int = 0  # 0: the asker has all of this version.
+    pages: int = 0  # 0: the records are the difference from the version that the asker has whole.
     records: bytes = b""
 
     def encode(self) -> bytes:
@@ -51,13 +51,15 @@ def read_tell(datagram: bytes) -> Tell | None:
     records = datagram[_TELL.size :]
     if version == NO_VERSION or len(records) > PAGE_BYTES or len(records) % RECORD.size:
         return None
-    sound = page < pages <= MAX_PAGES or not (page or pages or records)
+    sound = page < pages <= MAX_PAGES or page == pages == 0
     return Tell(nonce, version, page, pages, records) if sound else None
 
 
-def answer(ask: Ask, version: bytes, statement: bytes) -> list[Tell]:
-    """The pages that the asker lacks."""
+def answer(ask: Ask, version: bytes, statement: bytes, changes: bytes | None = None) -> list[Tell]:
+    """What the asker lacks. `changes` is the difference from the version that it names, if that is known."""
+    if changes is not None and not ask.missing and len(changes) <= PAGE_BYTES:
+        return [Tell(ask.nonce, version, records=changes)]
     pages = [statement[at : at + PAGE_BYTES] for at in range(0, len(statement) or 1, PAGE_BYTES)]
     missing = ask.missing if ask.known_version == version else ALL_PAGES
     tells = [Tell(ask.nonce, version, at, len(pages), each) for at, each in enumerate(pages)]
-    return [each for each in tells if missing >> each.page & 1] or [Tell(ask.nonce, version)]
+    return [each for each in tells if missing >> each.page & 1] or tells

@@ -75,9 +75,10 @@ class MemberPods:
         self._exchange.follow(roster.peers, self._now())
         self._beliefs.follow_members(roster.peers)
         self.asked_by &= roster.peers.keys()
+        encrypted = self._context.config.wireguard.mode == "all"  # Then a key or a path may come late.
         for name, member in roster.peers.items():
             if name not in old.peers:
-                self._exchange.expect(name, name in self._beliefs.by_node)
+                self._exchange.expect(name, encrypted or name in self._beliefs.by_node)
             elif member.address != old.peers[name].address:
                 self._exchange.ask(name, self._now())
         self._wakeup()

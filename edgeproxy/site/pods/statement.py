@@ -33,5 +33,11 @@ def pack(pods: Mapping[Key, tuple[str, ...]]) -> bytes:
     return b"".join(sorted(records))
 
 
+def difference(one: bytes, other: bytes) -> bytes:
+    """The records that are in just one of them. The difference of that and either is the other."""
+    records = {*RECORD.iter_unpack(one)} ^ {*RECORD.iter_unpack(other)}
+    return b"".join(RECORD.pack(*each) for each in sorted(records))
+
+
 def unpack(statement: bytes) -> Pods:
     return {tag: tuple(filter(any, addresses)) for tag, *addresses in RECORD.iter_unpack(statement)}

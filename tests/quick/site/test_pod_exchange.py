@@ -90,6 +90,22 @@ def test_at_20_percent_loss_a_change_of_110_pods_is_known_within_3_seconds():
     assert max(times) < 3
 
 
+def test_a_small_change_travels_alone_and_the_copy_stays_exact_under_loss():
+    lan = Lan(3, 110, loss=0.3)
+    pods = {("ns", f"p{n}"): (f"10.0.0.{n}",) for n in range(1, 111)}
+    lan.agents["n0"].say(statement.pack(pods), 0)
+    lan.seconds_until_known()
+    lan.largest = 0
+    for turn in range(200):
+        for _ in range(lan.random.randrange(1, 4)):
+            pod = lan.random.choice([*pods])
+            pods[pod] = lan.random.choice([(), (f"10.0.1.{turn + 1}",)])
+            lan.agents["n0"].say(statement.pack(pods), lan.now)
+            lan.run(lan.random.uniform(0, 0.3))
+        lan.seconds_until_known()
+    assert lan.largest < 200
+
+
 def test_a_group_of_200_is_bounded_when_all_start_when_one_changes_and_at_rest():
     pods = int(os.environ.get("PODS", "5"))
     lan = Lan(200, pods)
@@ -170,7 +186,7 @@ def test_a_question_for_another_node_gets_no_answer():
     "change",
     [
         {"page": 1},
-        {"pages": 0},
+        {"page": 1, "pages": 0},
         {"pages": messages.MAX_PAGES + 1},
         {"records": said(1)[1:]},
         {"records": said(41)},
