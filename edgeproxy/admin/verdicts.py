@@ -24,7 +24,8 @@ def state_of(view: ViewReader, scoped: ScopedService, dns_addresses: tuple[str, 
         skipped = [tier for tier in earlier if view.here.group or tier.reach != Reach.GROUP or tier.names]
         return "fallback" if skipped else "first-tier"
     slices = view.store.slices_of(scoped.service.key)
-    usable = any(is_usable(endpoint) for owner in slices for endpoint in owner.endpoints)
+    found, own = view.findings.latest, view.store.node_name
+    usable = any(is_usable(found.corrected(owner, each, own)) for owner in slices for each in owner.endpoints)
     return "out-of-scope" if usable else "no-endpoints"
 
 

@@ -146,7 +146,7 @@ class Site:
             "relay" if state.relay else "tunnel" if member.name in hops else "direct",
             state.relay,
             self._pods.state_of(member.name),
-            member.name in self._pods.asked_by,
+            self._pods.has_asked_lately(member.name),
         )
 
     def _ways_to(self, name: str) -> list[Way]:

@@ -21,7 +21,7 @@ class PeerStatus(Struct, frozen=True):
     path: Path
     relay: str = ""  # The member in between, if the path is "relay".
     pods: PodsState = "silent"
-    asks: bool = False  # Whether a question of its agent has reached this one.
+    asks: bool = False  # Whether a question of its agent has reached this one in the last minute.
 
 
 class GatewayStatus(Struct, frozen=True):

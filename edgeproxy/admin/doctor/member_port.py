@@ -10,7 +10,7 @@ from edgeproxy.site.ip import MEMBER_PORT
 
 
 def member_port(host: HostEvidence, agent: AgentEvidence) -> Results:
-    """Every agent asks every other when either starts, so one question is proof that the port is open."""
+    """Each agent asks some member every few seconds, and one question is proof that the port is open."""
     peers = [peer for peer in agent.peers if peer.health != "dead"]
     if not (host.firewall and peers) or any(peer.asks for peer in agent.peers):
         return
@@ -19,7 +19,7 @@ def member_port(host: HostEvidence, agent: AgentEvidence) -> Results:
     ):
         yield (
             "warning",
-            f"This node has a firewall, and no member has reached its agent on UDP port {MEMBER_PORT}. They"
+            f"This node has a firewall, and no member reaches its agent on UDP port {MEMBER_PORT}. They"
             " cannot learn where its pods are after a reboot. Release 0.1 never asks.",
             remedy,
         )

@@ -29,7 +29,8 @@ from edgeproxy.site.probes import PodMemory
 from edgeproxy.site.routes import Way
 from edgeproxy.site.status import PodsState
 
-_SILENCE_SECONDS = 2
+_SILENCE_SECONDS = 2  # As long as a member's death takes to find.
+_LATELY_SECONDS = 60  # Some member or other asks about every 10 s.
 _REPORT_SECONDS = 5  # A member that is up, but doubted for so long, is a problem.
 
 
@@ -45,8 +46,6 @@ class MemberPods:
         clock: Callable[[], float],
     ) -> None:
         """Of a member's ways, the first is that on which to ask it. It may itself ask on any."""
-        self.sent = 0
-        self.asked_by: set[str] = set()
         self._context, self._publisher, self._port = context, publisher, port
         self._ways_to, self._connected, self._unsaved, self._now = ways_to, connected, unsaved, clock
         self._beliefs = Beliefs(context.store, context.config.proxy.pod_network != "unrouted")
@@ -55,6 +54,7 @@ class MemberPods:
         self._askers: dict[socket.AddressFamily, Datagrams] = {}
         self._own_changed = False
         self._reported: set[str] = set()
+        self._asked_at: dict[str, float] = {}  # By each member.
         port.receivers.append(self._asked)
         context.store.observers.append(self._object_changed)
         publisher.observers.append(self._findings_changed)
@@ -74,7 +74,7 @@ class MemberPods:
         old, self._roster = self._roster, roster
         self._exchange.follow(roster.peers, self._now())
         self._beliefs.follow_members(roster.peers)
-        self.asked_by &= roster.peers.keys()
+        self._asked_at = {name: at for name, at in self._asked_at.items() if name in roster.peers}
         encrypted = self._context.config.wireguard.mode == "all"  # Then a key or a path may come late.
         for name, member in roster.peers.items():
             if name not in old.peers:
@@ -87,6 +87,9 @@ class MemberPods:
         if (held := self._beliefs.by_node.get(name)) is None:
             return "silent"
         return "doubted" if held[0].doubted else "believed"
+
+    def has_asked_lately(self, name: str) -> bool:
+        return name in self._asked_at and self._now() - self._asked_at[name] < _LATELY_SECONDS
 
     async def run(self) -> None:
         try:
@@ -116,7 +119,6 @@ class MemberPods:
             for way in self._ways_to(name)[:1]:
                 with suppress(OSError):
                     self._asker(way).send(ask.encode(), way.source, way.address, MEMBER_PORT)
-                    self.sent += 1
         if (at := exchange.next_time()) is None:
             return PATIENCE_SECONDS if beliefs.has_gone_pods else None
         return max(at - now, 0.001)
@@ -140,8 +142,7 @@ class MemberPods:
             return
         for tell in self._exchange.answer(name, ask, way.is_direct(sender), self._now()):
             self._port.send(tell.encode(), way.source, way.address, sender.port)
-            self.sent += 1
-            self.asked_by.add(name)
+            self._asked_at[name] = self._now()
             self._wakeup()
 
     def _told(self, datagram: bytes, sender: Sender) -> None:

@@ -87,9 +87,11 @@ class Endpoints:
             self._in_grace[key] = {(each.node, each.address): each.pod for each in ready}
             self._grace_count += len(self._in_grace[key]) or 1
         if spared := self._in_grace.get(key):
+            found, own = self._publisher.latest, self._view.store.node_name
             for each in changed.endpoints:
-                if spared.get((each.node, each.address), each.pod) != each.pod:
-                    del spared[each.node, each.address]  # Another pod has the address now.
+                identity = each.node, found.present_address(changed, each, own)
+                if spared.get(identity, each.pod) != each.pod:
+                    del spared[identity]  # Another pod has the address now.
             self._publish(key)
 
     def set_grace(self, began: float | None) -> None:

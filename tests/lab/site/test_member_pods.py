@@ -21,6 +21,7 @@ from tests.lab.loss import lossy
 from tests.lab.site.group import Group, cut, peer_of, reaches, status_of, wait_until_ready
 from tests.lab.untidy.firewalls import FIREWALLS
 from tests.lab.untidy.test_dns import remedy
+from tests.lab.wireguard.world import World
 
 
 class Shop(Group):
@@ -286,3 +287,30 @@ def test_a_lossy_shop_loses_power_offline_and_then_the_cloud_catches_up(lab, api
         service.back(shop.pods[pod])
     wait_for(lambda: shop.answers() != right or "Pod db" not in shop.explain(shop.db_name), "the slices")
     assert shop.answers() == right
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("routed", [True, False])
+def test_under_wireguard_all_they_talk_only_inside_it_and_need_no_uplink(lab, api, routed):
+    world = World(lab, api, mode="all", routed=routed)
+    shop = Shop(lab, "a b", *world.flags, source=api, routed=routed)
+    a, b = shop.nodes
+    seen = f"chain seen {{ type filter hook forward priority 0; udp dport {MEMBER_PORT} counter; }}"
+    lab.router.nft(f"table bridge clear {{ {seen}; }}")
+    world.start()
+    shop.start()
+    shop.wait_until_told(a, b)
+    shop.wait_until_right()
+    shop.site.cut_uplink()
+    shop.swap_pods()
+    shop.wait_until_right()
+
+    for agent in shop.agents.values():
+        agent.stop()
+    for node in shop.nodes:
+        node.reboot()
+    shop.client = cni.start_pod(a, "client")
+    shop.start_pods(web=7, db=3)
+    shop.start()
+    shop.wait_until_right()
+    assert "counter packets 0 " in lab.router.run("nft", "list", "table", "bridge", "clear")

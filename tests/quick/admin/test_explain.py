@@ -13,10 +13,12 @@ from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.errors import FatalError
 from edgeproxy.scope.dns_addresses import KUBE_DNS
-from edgeproxy.scope.findings import MemberState, Origin, ProbeResults, Publisher
+from edgeproxy.scope.findings import GONE, Corrections, Listing, MemberState, Origin, ProbeResults, Publisher
 from tests.quick.admin.scenery import GROUPS, WEB, cluster, on
 from tests.quick.scope import found
 
+LISTED = Listing("default", "web-1", "10.244.1.2")
+DOUBT = "may have rebooted, and has not said where its pods are"
 UNREADY = {"ready": False, "serving": False}
 DRAINING = {"ready": False, "terminating": True}
 HEADLESS = {"headless": True, "cluster_ips": ()}
@@ -120,6 +122,24 @@ def test_probes_and_corrections_are_named():
     context = cluster(on("a2", **UNREADY))
     found.probe_results(context.view, WEB, ProbeResults(vouched=frozenset({("a2", "10.244.1.2")})))
     assert verdicts(context) == {"a2": (True, "ready; the cluster calls it unready, but it answers probes")}
+
+
+@pytest.mark.parametrize(
+    ("corrections", "reason", "finding"),
+    [
+        (Corrections({LISTED: "10.244.1.9"}), "ready; renumbered from 10.244.1.2", "is at 10.244.1.9"),
+        (Corrections({LISTED: GONE}), "its pod is gone", "is gone from 10.244.1.2"),
+        (Corrections({LISTED: GONE}, doubted=True), f"its node {DOUBT}", DOUBT),
+    ],
+)
+def test_a_members_word_is_named(corrections, reason, finding):
+    context = cluster(on("a2", pod="web-1"), scope="group")
+    context.findings.set_corrections({"a2": (corrections, Origin.MEMBER)})
+    kept = reason.startswith("ready")
+    assert verdicts(context) == {"a2": (kept, reason)}
+    report = explain(context)
+    assert report.service.state == ("first-tier" if kept else "no-endpoints")
+    assert [(each.finding, each.origin) for each in report.findings] == [(finding, "the agent on that node")]
 
 
 def test_each_finding_that_bears_on_the_service_comes_with_its_origin_and_age():

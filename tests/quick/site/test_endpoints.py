@@ -12,7 +12,7 @@ from edgeproxy.dataplane.progress import Progress
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
-from edgeproxy.scope.findings import Origin
+from edgeproxy.scope.findings import Corrections, Listing, Origin
 from edgeproxy.site.memory import Memory
 from edgeproxy.site.probes import DeadPort, KnownPeer, Outcome
 from edgeproxy.site.probing.endpoints import MAX_PORTS
@@ -178,6 +178,17 @@ def test_the_grace_period_ends_after_two_minutes(world):
         world.time += seconds
         world.tick(Outcome.ANSWER)
         assert world.in_use() == expected
+
+
+def test_replicas_that_have_swapped_addresses_keep_their_grace(world):
+    pods = (NEAR, Endpoint("10.1.0.2", "near", pod="web-2"))
+    swapped = {Listing("default", one.pod, one.address): other.address for one, other in (pods, pods[::-1])}
+    world.put(*pods)
+    world.context.findings.set_corrections({"near": (Corrections(swapped), Origin.MEMBER)})
+    world.tick(Outcome.ANSWER)
+    world.reconnected_at = world.time
+    world.put(*map(unready, pods))
+    assert world.in_use() == {each.address for each in pods}
 
 
 def test_without_an_outage_unready_means_unready(world):
