@@ -52,8 +52,8 @@ def _print(report: Status) -> None:
     )
     if report.site and report.site.peers:
         tables.print_heading("Peers")
-        rows = [(peer.name, peer.address, peer.health, _path(peer)) for peer in report.site.peers]
-        tables.print_table(("name", "address", "health", "path"), rows, "  ")
+        rows = [(peer.name, peer.address, peer.health, _path(peer), peer.pods) for peer in report.site.peers]
+        tables.print_table(("name", "address", "health", "path", "pods"), rows, "  ")
     if wireguard:
         wireguard_output.print_paths(wireguard.rendezvous, wireguard.peers)
     print_gateways(report.site.gateways if report.site else ())
