@@ -173,7 +173,7 @@ class Admin:
             from edgeproxy.admin.wireguard import with_paths
 
             hops = self._context.findings.latest.hops
-            report = with_paths(report, site.wireguard, hops.value.by_node if hops else ())
+            report = with_paths(report, site.wireguard, hops.value.encrypted if hops else ())
         gateways = tuple(each for each in site.gateways if "/".join(key) in each.services)
         agrees = await self._dataplane.kernel_agrees(key) if report.routes else None
         in_kernel = self._kernel_dns.answers_for(key)

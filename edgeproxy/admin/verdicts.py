@@ -6,9 +6,10 @@ from edgeproxy.admin.findings import path_to
 from edgeproxy.admin.reports import EndpointVerdict, Route, State
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, family_of
 from edgeproxy.dataplane.model import Action, Balance, Frontend, Verdict
+from edgeproxy.dataplane.targets import Locality
 from edgeproxy.scope.choice import ScopedService, is_usable
 from edgeproxy.scope.dns_addresses import DNS_PORT, KUBE_DNS
-from edgeproxy.scope.findings import GONE
+from edgeproxy.scope.findings import GONE, Hops
 from edgeproxy.scope.tiers import Place, Reach
 from edgeproxy.scope.view import ViewReader
 
@@ -50,6 +51,13 @@ def judge_endpoints(
 class _Judge:
     def __init__(self, view: ViewReader, scoped: ScopedService, frontends: Sequence[Frontend]) -> None:
         self._view, self._scoped = view, scoped
+        hops, own = view.findings.latest.hops, view.store.own_node
+        self._hops = hops.value if hops else Hops()
+        self._locality = Locality(
+            view.store.node_name,
+            own_addresses=own.addresses if own else (),
+            far_addresses=self._hops.encrypted,
+        )
         winners = scoped.winners()
         self._winning_tier = winners[0].tier if winners else None
         self._all_look_dead = any(pool.looks_dead() for pool in winners)
@@ -111,13 +119,20 @@ class _Judge:
             return f"the tier {self._scoped.scope.tiers[self._winning_tier]} wins"
         return None
 
+    def _lacks_encrypted_hop(self, node: str) -> bool:
+        """Its address may still be a target, as that of another node's pod."""
+        hops = self._hops
+        needs_one = hops.in_clear is not None and node not in hops.in_clear
+        return needs_one and node not in ("", self._view.store.node_name) and node not in hops.by_node
+
     def _after_policies(
         self, owner: EndpointSlice, endpoint: Endpoint, objection: str | None, admitted: bool
     ) -> tuple[bool, str]:
         service = self._scoped.service
         fine = "ready" if endpoint.ready else "terminating, but none is ready"
         local = endpoint.node == self._view.store.node_name
-        used = (endpoint.address, local or not endpoint.node) in self._targets
+        lacks_hop, address = self._lacks_encrypted_hop(endpoint.node), self._locality.address_of(endpoint)
+        used = not lacks_hop and (address, local or not endpoint.node) in self._targets
         if self._taken_over and not used:
             return False, "the agent answers DNS in its place"
         if not self._has_frontends:
@@ -133,6 +148,8 @@ class _Judge:
             return not objection, objection or fine
         if service.internal_local and not local:
             return False, "internalTrafficPolicy is Local"
+        if lacks_hop:
+            return False, "its node has no key that is believed, or is not among those that this one calls"
         offered = {(port.name, port.protocol) for port in owner.ports}
         if not any((port.name, port.protocol) in offered for port in service.ports):
             return False, "its slice has no port with the name and protocol of one of the Service's"

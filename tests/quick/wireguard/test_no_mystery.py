@@ -12,6 +12,7 @@ from edgeproxy.admin.reporter import Reporter
 from edgeproxy.cli import wireguard_output
 from edgeproxy.runtime.config import Config, Rendezvous, WireGuardConfig
 from edgeproxy.runtime.problems import Problem
+from edgeproxy.scope.findings import Hops, Origin
 from edgeproxy.site.status import FarPeerStatus, RendezvousStatus, TlsServerStatus, WireGuardStatus
 from edgeproxy.site.wireguard import faults as key_faults
 from tests.quick.admin.reference import PAGE
@@ -108,6 +109,16 @@ def test_explain_shows_the_paths_of_this_service(path, encrypted, shown, rendezv
     report = wireguard.with_paths(report, status, {*encrypted, "elsewhere"})
     assert {each.node: each.path for each in report.endpoints} == {"a1": None, "b1": shown}
     assert (report.far_peers, report.rendezvous) == (status.peers[:1] if shown else (), rendezvous)
+
+
+def test_an_endpoint_with_no_encrypted_hop_is_not_kept_though_another_has_its_address():
+    context = cluster(on("b1", "172.17.0.2"), on("cloud", "172.17.0.2"))
+    hops = Hops({"cloud": 1}, encrypted={"cloud": ("254.0.0.1", "fd65::1")}, in_clear=frozenset({"a1", "a2"}))
+    context.findings.set_hops(hops, Origin.CONFIG)
+    context.view.refresh()
+    kept, dropped = Reporter(context).explain(WEB).endpoints
+    assert (kept.node, kept.kept, dropped.node, dropped.kept) == ("cloud", True, "b1", False)
+    assert "no key that is believed" in dropped.reason
 
 
 def test_a_peers_words_cannot_steer_the_terminal(capsys):
