@@ -7,11 +7,10 @@ WORKERS ?= 4
 SECONDS ?= 60
 ARCHITECTURES ?= amd64 arm64 armv7
 
-DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils
+DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils wireguard-go wireguard-tools
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
 	openssl procps prometheus systemd
 TEST_PACKAGES += arptables containernetworking-plugins dbus-daemon dnsmasq-base python3-firewall python3-nftables
-TEST_PACKAGES += wireguard-go wireguard-tools
 BPF_PACKAGES := clang-14 gcc libbpf-dev llvm-14
 TEST_PACKAGES += $(BPF_PACKAGES) ethtool
 IMAGE_PACKAGES := buildah mmdebstrap podman runc

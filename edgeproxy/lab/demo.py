@@ -9,7 +9,7 @@ from contextlib import suppress
 import click
 
 from edgeproxy.cluster.records import EndpointSlice
-from edgeproxy.lab import cni, objects
+from edgeproxy.lab import cni, demo_nat, objects
 from edgeproxy.lab.lookups import DNS_ADDRESS, lookup
 from edgeproxy.lab.manifest_folder import ManifestFolder
 from edgeproxy.lab.netns import Process
@@ -87,6 +87,17 @@ class _Demo:
         sizes = [len(each.endpoints) for each in records if isinstance(each, EndpointSlice)]
         return sizes == [len(self.servers)] * len(_SERVICES)
 
+    def cross_nat(self) -> None:
+        with Lab() as lab:
+            if lacking := demo_nat.what_is_lacking(lab):
+                click.echo(f"  This part is left out, as it needs {lacking}.")
+                return
+            kiosks = demo_nat.Kiosks(lab, self._show)
+            self._wait_until_ready(kiosks.start())
+            kiosks.request("kiosk-1", "cloud", "direct")
+            kiosks.request("cloud", "kiosk-1", "direct")
+            kiosks.request("kiosk-1", "kiosk-2", "relayed")
+
     def _wait_until_ready(self, agents: list[Process]) -> None:
         with suppress(TimeoutError):
             wait_for(
@@ -149,6 +160,10 @@ def play(shell: bool) -> None:
         demo.nodes["shop-2"].unplug()
         demo.request("shop-1", "web", "shop-1")
         demo.resolve("shop-1", "peers", "shop-1")
+
+        if not demo.wrong:
+            _say("Two kiosks with the same addresses are behind NAT. WireGuard joins them to a cloud.")
+            demo.cross_nat()
 
         if demo.wrong:
             raise FatalError(f"{demo.wrong} answers were wrong")

@@ -26,7 +26,7 @@ def test_the_demo_runs_from_a_wheel_with_a_shell(tmp_path, monkeypatch):
         ["edgeproxy", "demo", "--shell"], cwd=tmp_path, input=typed, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Every answer was right" in done.stdout
+    assert "web@kiosk-2 (relayed)" in done.stdout and "Every answer was right" in done.stdout
     assert done.stdout.endswith("web@shop-1\n10.96.0.20\n")
     assert Path("/etc/resolv.conf").read_text() == before
 
