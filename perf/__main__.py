@@ -26,6 +26,7 @@ from perf import (
     thin_links,
     traffic,
     uplink,
+    wireguard,
 )
 from perf.bench import Bench, Results
 
@@ -46,6 +47,7 @@ PARTS = (
     "members",
     "pods",
     "faults",
+    "wireguard",
     "large",
     "scale",
     "hub",
@@ -112,6 +114,9 @@ def measure(results, quick, parts):
     if "faults" in parts:
         results.say("faults, in a group of two")
         faults.measure(results, quick)
+    if "wireguard" in parts:
+        results.say("wireguard, between sites behind NAT")
+        wireguard.measure(results, quick)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
     if "hub" in parts:

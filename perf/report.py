@@ -10,7 +10,7 @@ from statistics import median
 from string import Template
 from typing import NamedTuple
 
-from perf import kernel_dns, member_pods
+from perf import kernel_dns, member_pods, wireguard
 from perf import large as large_services
 from perf.bench import OURS, PEER
 from perf.thin_links import LINKS
@@ -320,6 +320,7 @@ def write(samples, quick, folder):
         ("dns", _dns),
         ("rules", _rules),
         ("packets", _packets),
+        ("wireguard", lambda table, _: wireguard.rows(table)),
         ("resources", _resources),
         ("strain", _strain),
     ):

@@ -10,7 +10,7 @@ from edgeproxy.lab.waiting import wait_for
 from perf import workload
 from perf.bench import OURS, SIDES
 
-_CONNECTS_PORT, _IPERF_PORT = 8081, 5201
+_CONNECTS_PORT, IPERF_PORT = 8081, 5201
 _TURNS = 10  # In each round. Single samples differ by a tenth or more.
 CONNECTS_SERVICE, IPERF_SERVICE = 60_000, 60_001  # Numbers beyond the workload's.
 
@@ -22,8 +22,8 @@ def create_services(bench):
     bench.api.apply(
         workload.service(CONNECTS_SERVICE, _CONNECTS_PORT),
         workload.endpoint_slice(CONNECTS_SERVICE, port=_CONNECTS_PORT),
-        workload.service(IPERF_SERVICE, _IPERF_PORT),
-        workload.endpoint_slice(IPERF_SERVICE, port=_IPERF_PORT, count=1),
+        workload.service(IPERF_SERVICE, IPERF_PORT),
+        workload.endpoint_slice(IPERF_SERVICE, port=IPERF_PORT, count=1),
     )
 
 
@@ -49,7 +49,7 @@ def _first_endpoint(number):
     return workload.endpoint_slice(number)["endpoints"][0]["addresses"][0]
 
 
-def _gigabits(client, address, port):
+def gigabits(client, address, port):
     def attempt():  # The server takes a moment between clients.
         done = client.attempt("iperf3", "--json", "--time=1", "--client", address, f"--port={port}")
         return json.loads(done.stdout).get("end", {}).get("sum_received")
@@ -61,8 +61,8 @@ def throughput(bench):
     endpoint = _first_endpoint(IPERF_SERVICE)
     for _ in range(bench.rounds * _TURNS // 2):
         client = bench.clients[OURS]
-        bench.results.add(_gigabits(client, workload.cluster_ip(IPERF_SERVICE), 80), "throughput", "service")
-        bench.results.add(_gigabits(client, endpoint, _IPERF_PORT), "throughput", "direct")
+        bench.results.add(gigabits(client, workload.cluster_ip(IPERF_SERVICE), 80), "throughput", "service")
+        bench.results.add(gigabits(client, endpoint, IPERF_PORT), "throughput", "direct")
 
 
 def unrouted_throughput(bench):
@@ -74,7 +74,7 @@ def unrouted_throughput(bench):
             near, far = (site.node(f"{mode}-{name}", routed=mode == "routed") for name in ("near", "far"))
             clients[mode], server = near.pod(f"{mode}-client"), far.pod(f"{mode}-server")
             server.start("iperf", "iperf3", "--server")
-            ports = [{"name": name, "port": port} for name, port in (("iperf", _IPERF_PORT), ("name", 8080))]
+            ports = [{"name": name, "port": port} for name, port in (("iperf", IPERF_PORT), ("name", 8080))]
             cluster.apply(
                 *(objects.node(node, mode) for node in (near, far)),
                 objects.service("bulk", "10.96.0.20", ports=ports),
@@ -88,4 +88,4 @@ def unrouted_throughput(bench):
         bench.settle()
         for _ in range(bench.rounds * _TURNS * 2):
             for mode, client in clients.items():
-                bench.results.add(_gigabits(client, "10.96.0.20", _IPERF_PORT), "throughput", mode)
+                bench.results.add(gigabits(client, "10.96.0.20", IPERF_PORT), "throughput", mode)
