@@ -108,7 +108,7 @@ class MemberPods:
         for name, since in unanswered.items():  # It may have spoken, and died again, while held dead.
             if now - since >= _SILENCE_SECONDS and self._publisher.latest.is_dead(name):
                 beliefs.found_dead(name)
-        for name in beliefs.follow_cloud(self._connected(), unanswered, now):
+        for name in beliefs.follow_cloud(self._connected(), self._overrulable(unanswered), now):
             exchange.expect(name, False)
         if had_gone_pods:
             exchange.say(statement.pack(beliefs.own_pods), now, at_once=False)
@@ -122,6 +122,14 @@ class MemberPods:
         if (at := exchange.next_time()) is None:
             return PATIENCE_SECONDS if beliefs.has_gone_pods else None
         return max(at - now, 0.001)
+
+    def _overrulable(self, unanswered: Mapping[str, float]) -> Mapping[str, float]:
+        """A cluster marks a dead node's pods unready. Manifests do not, so there only its time up counts."""
+        if not self._context.config.source.manifests:
+            return unanswered
+        found = self._publisher.latest
+        up = (name for name in unanswered if name in found.members and not found.is_dead(name))
+        return {name: max(unanswered[name], found.members[name].since) for name in up}
 
     def _follow_own(self) -> None:
         self._own_changed = False
