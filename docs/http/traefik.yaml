@@ -13,8 +13,6 @@ spec:
       nodeSelector:
         edgeproxy.io/gateway: "true"
       automountServiceAccountToken: false # It never talks to the API server.
-      tolerations: # A site that is offline keeps its pods.
-        - {key: node.kubernetes.io/unreachable, operator: Exists}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

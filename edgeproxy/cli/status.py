@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from edgeproxy.admin.local_socket import Question, ask
+from edgeproxy.admin.local_socket import NoAgentError, Question, ask
 from edgeproxy.admin.reports import KernelDnsReport, SourceReport, Status
 from edgeproxy.cli import all_nodes, flags, tables, wireguard_output
 from edgeproxy.site.status import GatewayStatus, PeerStatus, SiteStatus
@@ -22,7 +22,10 @@ def status(**given: Any) -> int:
         from edgeproxy.cli import fleet_output
 
         return fleet_output.status(given)
-    report = ask(given["state_dir"], Question("status"), Status)
+    try:
+        report = ask(given["state_dir"], Question("status"), Status)
+    except NoAgentError as error:
+        raise NoAgentError(f"{error}. From a laptop, give --all-nodes") from None
     if given["output"] == "json":
         tables.print_json(report)
     else:

@@ -73,10 +73,10 @@ class Fleet:
         self.asking -= 1
         return socket
 
-    async def command(self, *arguments):
+    async def command(self, *arguments, program=("-m", "edgeproxy")):
         """(exit status, stdout, stderr)"""
         pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
-        line = (sys.executable, "-m", "edgeproxy", *arguments, f"--kubeconfig={self.kubeconfig}")
+        line = (sys.executable, *program, *arguments, f"--kubeconfig={self.kubeconfig}")
         process = await asyncio.create_subprocess_exec(*line, **pipes)
         stdout, stderr = await process.communicate()
         return process.returncode, stdout.decode(), stderr.decode()
@@ -252,3 +252,17 @@ async def test_a_question_that_cannot_be_answered_is_refused(fleet, arguments, c
 )
 def test_which_messages_tell_of_one_fault(one, other, alike):
     assert (shape(one, {"a.example", "till"}) == shape(other, {"a.example", "till"})) == alike
+
+
+@pytest.mark.parametrize("command", ["status", "doctor"])
+async def test_a_laptop_need_not_run_linux(fleet, command):
+    """What only Linux has is taken from Python's modules, as on macOS."""
+    prelude = """if True:
+        import os, socket
+        for name in [each for each in dir(socket) if "NETLINK" in each]:
+            delattr(socket, name)
+        del socket.AF_PACKET, socket.SOCK_NONBLOCK, socket.SO_MARK, os.O_PATH, os.memfd_create
+        import edgeproxy.__main__"""
+    fleet.add("a", "shop", status(findings=[]))
+    code, printed, error = await fleet.command(command, "-A", program=("-c", prelude))
+    assert code == 0 and "1/1" in printed, error
