@@ -48,6 +48,9 @@ def test_the_plain_manifest_serves_in_a_confined_pod_and_cleans_up(cluster, stoc
     # BPF, NET_RAW, NET_ADMIN and NET_BIND_SERVICE.
     assert "CapEff:\t0000008000003400" in cluster.exec(agent, "cat", "/proc/1/status")
     assert metric(a1, "dns_kernel_answers_total") > 0
+    status, doctor = reader.follow_each("fleet.md", "Ask every agent")
+    assert status in (ROOT / "docs/fleet.md").read_text()
+    assert "conntrack on 3 nodes: a1, a2, b1" in doctor  # The plain manifest sets no sysctls.
     for forbidden in ("touch /tmp/file", "echo 1 >/proc/sys/net/ipv4/ip_forward"):
         with pytest.raises(RuntimeError, match="Read-only file system"):
             cluster.exec(agent, "sh", "-c", forbidden)
@@ -68,6 +71,12 @@ def test_the_plain_manifest_serves_in_a_confined_pod_and_cleans_up(cluster, stoc
     cluster.kill_agent("a1")
     assert stock.reached(stock.clients["a1"]) == {"a1", "a2"}
     cluster.machines["a2"].power_off()
+    found = json.loads(
+        reader.type(
+            "kubectl edgeproxy status -A -l kubernetes.io/hostname=a2 -ojson --timeout 5 || [ $? = 3 ]"
+        )
+    )
+    assert [each["reason"] for each in found["unasked"]] in (["unreachable"], ["timed-out"])
     cluster.machines["a2"].power_on()
     cluster.until(
         lambda: all(map(restarts, cluster.pods(node="a2") + cluster.pods(AGENTS, "a1"))), "restarts"
@@ -97,6 +106,15 @@ def test_an_upgrade_from_the_last_release_loses_nothing(cluster, stock, reader):
     stock.wait_served(IN_GROUP)
 
     reader.clone, reader.given["TAG"] = ROOT, "0.1.0"
+    status, doctor = reader.follow_each("fleet.md", "Ask every agent")
+    assert [line.split()[:4] for line in status.splitlines()[1:3]] == [
+        ["factory", "1/1", "1", "current"],
+        ["shop", "2/2", "2", "current"],
+    ]
+    assert [line.split()[:3] for line in doctor.splitlines()[1:3]] == [
+        ["factory", "1/1", "-"],
+        ["shop", "2/2", "-"],
+    ]
     with stock.losing_nothing(reader, IN_GROUP):
         reader.follow(PAGE, "Upgrade")
         agents = [cluster.agent_on(node) for node in NODES]
