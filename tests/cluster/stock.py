@@ -1,10 +1,13 @@
 """Traffic between the pods of stock.yaml."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from select import select
 
+from edgeproxy.host import netlink
 from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.traffic import Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal
@@ -14,6 +17,7 @@ from tests.lab.admin.operating import resolve
 
 ADDRESS, ADDRESS6, NAME = "10.96.0.20", "fd96::20", "stock.default.svc.cluster.local"
 NODE_PORT, HOST_PORT = 30080, 8081
+_RTMGRP_TC = 8
 
 # For each node, the nodes whose servers its client reaches.
 ANYWHERE = {name: set(NODES) for name in NODES}
@@ -48,33 +52,51 @@ class Stock:
     def losing_nothing(self, reader, reach):
         """Meanwhile, on each node, every lookup and call must succeed, and one old connection must last.
 
-        No datagram is sent twice.
+        No datagram is sent twice. One is excused only if it was sent just as a pod's link got or lost its
+        qdisc, which docs/dns-kernel.md warns of.
         """
-        done = threading.Event()
+        done, stops = threading.Event(), []
+
+        def note_stops(node):
+            with self._cluster.machines[node].node.entered():
+                events = netlink.subscribe(_RTMGRP_TC)
+            with events:
+                while not done.is_set():
+                    select([events], [], [], 0.1)
+                    if netlink.drain(events, lambda event: b"clsact" in event.body):
+                        stops.append(time.monotonic())
+
+        def excused(sent, kind, outcome):
+            is_lost = kind != "tcp" and outcome in ("silent", None)
+            return is_lost and any(abs(stop - sent) < scaled(0.1) for stop in stops)
 
         def keep_asking(node):
             client, rounds, lost = self.clients[node], 0, []
             while not done.wait(0.05):
                 step, rounds = reader.last_command, rounds + 1
+                sent = time.monotonic()
                 if (addresses := resolve(client, NAME, KUBE_DNS, timeout=scaled(5))) != [ADDRESS]:
-                    lost.append((node, step, "dns", addresses))
+                    lost.append((node, step, sent, "dns", addresses))
                 for protocol in ("tcp", "udp"):
-                    server = ask(client, ADDRESS, 80, protocol, timeout=5).server
+                    sent, server = time.monotonic(), ask(client, ADDRESS, 80, protocol, timeout=5).server
                     if self._node_of.get(server) not in reach[node]:
-                        lost.append((node, step, protocol, server))
+                        lost.append((node, step, sent, protocol, server))
             print(f"{node}: {rounds} rounds of a lookup, a connection and a datagram, {len(lost)} lost")
             assert rounds
             return lost
 
-        with ExitStack() as stack, ThreadPoolExecutor(len(reach)) as threads:
+        with ExitStack() as stack, ThreadPoolExecutor(len(reach) + len(NODES)) as threads:
             lasting = [stack.enter_context(Flow(self.clients[node], ADDRESS, 80)) for node in reach]
             before = [flow.ask(10) for flow in lasting]
             assert all(reply.server in self._node_of for reply in before), before
+            noting = [threads.submit(note_stops, node) for node in NODES]
             asking = [threads.submit(keep_asking, node) for node in reach]
             try:
                 yield
             finally:
                 done.set()
-            lost = [loss for each in asking for loss in each.result()]
+            for each in noting:
+                each.result()
+            lost = [loss for each in asking for loss in each.result() if not excused(*loss[2:])]
             assert not lost, "\n".join(map(str, lost[:20]))
             assert [flow.ask(10) for flow in lasting] == before
