@@ -31,6 +31,7 @@ else
 fi
 
 mount -t overlay -o "lowerdir=/etc,upperdir=$disk/etc,workdir=$disk/work" etc /etc
+mount --bind "$disk/manifests" /etc/kubernetes/manifests
 mount --bind "$disk/lib" /var/lib
 mount --bind "$disk/log" /var/log
 mount -t tmpfs run /run

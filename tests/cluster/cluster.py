@@ -152,6 +152,7 @@ class Cluster:
             for line in (
                 *machine.node.run("sh", "-c", script).lower().splitlines(),
                 *(f"edgeproxy/{path.name}" for path in machine.disk.glob("lib/edgeproxy/*")),
+                *(path.name for path in machine.static_pods.iterdir()),
             )
             if "edgeproxy" in line or "169.254.96.16" in line
         ]

@@ -35,6 +35,7 @@ _KUBELET = {
     "kind": "KubeletConfiguration",
     "clusterDNS": [KUBE_DNS],
     "clusterDomain": "cluster.local",
+    "staticPodPath": "/etc/kubernetes/manifests",
     # Nothing outside the lab can reach its port.
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
@@ -56,8 +57,17 @@ class Machine:
     def __init__(self, node, kubeconfig):
         self.node, self.name = node, node.name
         self.disk = node.lab.folder / f"{node.name}-disk"
+        self.static_pods = self.disk / "manifests"
         self._init = self._cgroup = None
-        for folder in ("etc/node/cni", "work", "lib", "log", "sysctls"):
+        for folder in (
+            "etc/node/cni",
+            "etc/kubernetes/manifests",
+            "manifests",
+            "work",
+            "lib",
+            "log",
+            "sysctls",
+        ):
             (self.disk / folder).mkdir(parents=True)
         files = {
             "resolv.conf": f"nameserver {UPSTREAM}\n",

@@ -148,7 +148,7 @@ def test_a_release_for_each_kind_of_node(cluster, stock, reader):
     releases = {
         "a1": ("nftables", "proxy.podNetwork=unrouted,setSysctls=true"),
         "a2": ("iptables", "proxy.podNetwork=unrouted"),
-        "b1": ("iptables-legacy", "proxy.podNetwork=routed"),
+        "b1": ("iptables-legacy", "proxy.podNetwork=routed,standby.enabled=true"),
     }
     reader.follow(PAGE, "Put nodes in groups")
     reader.type("kubectl label node b1 apps.kubeedge.io/belonging-to=factory")
@@ -167,6 +167,7 @@ def test_a_release_for_each_kind_of_node(cluster, stock, reader):
     assert b1.run(*command).split() == ["432000", "60", "0"]
     assert complaints(cluster.exec(cluster.agent_on("a1"), "edgeproxy", "doctor")) == set()
 
+    cluster.ready_pod("app.kubernetes.io/name=edgeproxy-standby", "b1")
     for node in releases:
         reader.type(f"helm upgrade {node} daemonset/chart -n kube-system --reuse-values --set cleanup=true")
     for node in releases:
