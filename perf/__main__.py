@@ -22,6 +22,7 @@ from perf import (
     report,
     scale,
     services,
+    standby,
     sweeps,
     thin_links,
     traffic,
@@ -53,6 +54,7 @@ PARTS = (
     "hub",
     "limits",
     "disk",
+    "standby",
     "thin",
 )
 
@@ -109,6 +111,8 @@ def measure(results, quick, parts):
         member_pods.measure(results, quick)
     if "disk" in parts:
         disk.measure(results)
+    if "standby" in parts:
+        standby.measure(results)
     if "large" in parts:
         large.measure(results, quick)
     if "faults" in parts:

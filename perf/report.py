@@ -249,6 +249,14 @@ def _resources(table, size):
     table.alone("Churn: growth over its second half", "MiB", f"churn-growth/{OURS}", 2)
     for each in (size.small, large):
         table.alone(f"Idle, {each:,} Services", "% of a core", f"idle/{each}/{OURS}", 0.5)
+    for what, name, most in (
+        ("A standby that sleeps", "resident", None),
+        ("The same, less shared files", "own", 0.1),
+    ):
+        table.compare(
+            what, "MiB", f"standby-{name}/asleep", f"standby-{name}/agent", "the agent", at_most=most
+        )
+    table.alone("From the agent's end until the standby answers", "s", "standby-wakes", 10)
     table.peer("Uplink bytes at start", "KiB", "uplink-start", both, at_most=1)
     table.peer("Uplink bytes a minute, with no change", "KiB", "uplink-minute", both, at_most=1)
     table.peer("Uplink bytes for each change of a slice", "KiB", "uplink-change", both, at_most=1)

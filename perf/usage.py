@@ -26,8 +26,8 @@ def _mib(pid, field):
     return 0
 
 
-def resident_mib(process):
-    return sum(_mib(pid, "VmRSS:") for pid in _family(process.pid))
+def resident_mib(process, field="VmRSS:"):
+    return sum(_mib(pid, field) for pid in _family(process.pid))
 
 
 def cpu_seconds(process):

@@ -25,6 +25,9 @@ def open_shop(cluster):
     for name, (node, program) in PODS.items():
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}}}
         pod["spec"] = {"containers": [{"name": name, "image": AGNHOST, **program}]}
+        if name == "database":
+            pod["spec"]["volumes"] = [{"name": "data", "hostPath": {"path": "/var/log"}}]
+            pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
         (cluster.machines[node].static_pods / f"{name}.json").write_text(json.dumps(pod))
     gateway = {"type": "LoadBalancer", "loadBalancerClass": "edgeproxy.io/gateway"}
     gateway["annotations"] = {"edgeproxy.io/gateway-addresses": f"shop={GATEWAY}"}
@@ -85,11 +88,13 @@ def test_a_shop_comes_back_from_a_power_cut_with_its_uplink_down(cluster, reader
     powered_at = time.time()
     for machine in shop:
         machine.power_on()
+    # The kubelet takes a minute to mount any volume, the standby's and the database's alike.
     wait_equal(lambda: sell(0.3), SOLD, 120)
     sold_at, started_at = time.time(), max(sandboxes(cluster, powered_at).values())
     print(
         f"The pods started after {started_at - powered_at:.1f} s, and sold {sold_at - started_at:.1f} s later"
     )
+    print(*(line for line in shop[0].log("kubelet").splitlines() if "reconstruct" in line or "reconciler" in line), sep="\n")  # DEBUG
     assert sold_at - started_at < scaled(10)
     for machine in shop:
         cluster.until(lambda machine=machine: "ready:" in standby_log(machine), "the standby to serve")
