@@ -2,12 +2,16 @@
 
 import json
 import time
+from functools import partial
 from pathlib import Path
 
+from edgeproxy.cluster.records import EndpointSlice
 from edgeproxy.lab import objects
 from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal
+from edgeproxy.runtime.config import CACHE_FILE
+from edgeproxy.sources.cache.file import CacheFile, Header
 from tests.cluster.cluster import NODES, SITES
 from tests.cluster.machine import AGNHOST
 from tests.lab.restarts.steady import Steady
@@ -24,10 +28,12 @@ PODS = {  # A plain kubelet starts no other kind of pod offline, so these are st
 def open_shop(cluster):
     for name, (node, program) in PODS.items():
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}}}
-        pod["spec"] = {"containers": [{"name": name, "image": AGNHOST, **program}]}
-        if name == "database":
-            pod["spec"]["volumes"] = [{"name": "data", "hostPath": {"path": "/var/log"}}]
-            pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
+        mounts, data = (
+            [{"name": "data", "mountPath": "/data"}],
+            {"path": f"/var/lib/{name}", "type": "DirectoryOrCreate"},
+        )
+        container = {"name": name, "image": AGNHOST, "volumeMounts": mounts, **program}
+        pod["spec"] = {"containers": [container], "volumes": [{"name": "data", "hostPath": data}]}
         (cluster.machines[node].static_pods / f"{name}.json").write_text(json.dumps(pod))
     gateway = {"type": "LoadBalancer", "loadBalancerClass": "edgeproxy.io/gateway"}
     gateway["annotations"] = {"edgeproxy.io/gateway-addresses": f"shop={GATEWAY}"}
@@ -53,6 +59,13 @@ def sandboxes(cluster, since):
     }
 
 
+def has_cached_both_pods(machine):
+    cache = CacheFile(machine.disk / "lib/edgeproxy" / CACHE_FILE)
+    _, records = cache.read(Header(machine.name, frozenset(), 0)) or (None, ())
+    slices = (each for each in records if isinstance(each, EndpointSlice))
+    return sum(each.ready for owner in slices for each in owner.endpoints if each.node) == len(PODS)
+
+
 def standby_log(machine):
     newest = max(
         machine.disk.glob("log/pods/*_edgeproxy-standby-*/standby/*.log"), key=lambda p: p.stat().st_mtime
@@ -76,6 +89,7 @@ def test_a_shop_comes_back_from_a_power_cut_with_its_uplink_down(cluster, reader
     wait_equal(lambda: sell(0.5), SOLD, 120)
     for machine in shop:
         cluster.ready_pod(STANDBYS, machine.name)
+        cluster.until(partial(has_cached_both_pods, machine), "the cache")
         cluster.until(
             lambda machine=machine: "asleep: another" in standby_log(machine), "the standby to sleep"
         )
@@ -88,13 +102,12 @@ def test_a_shop_comes_back_from_a_power_cut_with_its_uplink_down(cluster, reader
     powered_at = time.time()
     for machine in shop:
         machine.power_on()
-    # The kubelet takes a minute to mount any volume, the standby's and the database's alike.
+    # The kubelet takes a minute to mount any volume, the standby's and the shop's alike.
     wait_equal(lambda: sell(0.3), SOLD, 120)
     sold_at, started_at = time.time(), max(sandboxes(cluster, powered_at).values())
     print(
         f"The pods started after {started_at - powered_at:.1f} s, and sold {sold_at - started_at:.1f} s later"
     )
-    print(*(line for line in shop[0].log("kubelet").splitlines() if "reconstruct" in line or "reconciler" in line), sep="\n")  # DEBUG
     assert sold_at - started_at < scaled(10)
     for machine in shop:
         cluster.until(lambda machine=machine: "ready:" in standby_log(machine), "the standby to serve")
