@@ -13,8 +13,7 @@ from edgeproxy.hub.controllers.work import Batch, Controller
 from edgeproxy.hub.kube.client import ApiError
 from edgeproxy.hub.kube.mirror import Mirror, Slim
 from edgeproxy.hub.kube.writer import Writer
-from edgeproxy.hub.plan import group_slices
-from edgeproxy.hub.plan.group_slices import Fleet, Share
+from edgeproxy.hub.plan.group_slices import Fleet, Plan, Share
 from edgeproxy.hub.plan.objects import (
     ENDPOINT_SLICE,
     NAMESPACE,
@@ -53,30 +52,32 @@ class GroupSlices(Controller):
         self._writer, self._nodes, self._policy = writer, nodes, policy
         self._services = Mirror(SERVICE, f"{names.SLICES}={names.PER_GROUP}", _with_record(decode.SERVICES))
         self._namespaces = Mirror(NAMESPACE, slim=_with_record(decode.NAMESPACES))
-        self._written = Mirror(ENDPOINT_SLICE, names.FOR_GROUP, _slim_group_slice, _service_of)
+        self._written = Mirror(ENDPOINT_SLICE, names.FOR_GROUP, _slim_group_slice, _services_of)
         # Labelled or not: the controller relabels a Service's slices one by one, and a plan needs them all.
-        self._originals = Mirror(ENDPOINT_SLICE, names.SERVICE_NAME, _with_record(decode.SLICES), _service_of)
+        self._originals = Mirror(
+            ENDPOINT_SLICE, names.SERVICE_NAME, _with_record(decode.SLICES), _services_of
+        )
         self._originals.needed.clear()
         super().__init__((self._services, self._namespaces, self._written, self._originals, nodes))
         self._fleet: Fleet | None = None
-        self._plans: dict[Key, dict[str, _Wanted]] = {}  # By Service, and then by the slice's name.
-        self._outdated: set[Key] = set()
-        self._services.observers.append(self._input_changed)
-        self._originals.observers.append(self._input_changed)
+        self._plans: dict[Key, Plan] = {}
+        self._wanted: dict[Key, dict[str, _Wanted]] = {}  # By Service, and then by the slice's name.
+        self._services.observers.append(lambda old, new: self._replan(_services_of(old, new)))
+        self._originals.observers.append(self._original_changed)
         self._namespaces.observers.append(self._namespace_changed)
         self._written.observers.append(self._written_changed)
         nodes.observers.append(self._node_changed)
 
     def metrics(self) -> Iterable[Metric]:
-        wanted = [each.share for plan in self._plans.values() for each in plan.values()]
+        wanted = [each.share for by_name in self._wanted.values() for each in by_name.values()]
         whole = sum(bool(share.why_whole) for share in wanted)
         yield gauge("hub_group_slices", "Group slices that the hub keeps.", len(wanted))
         yield gauge("hub_group_slices_unsplit", "Those that send their group to the originals.", whole)
 
-    def _input_changed(self, old: Object | None, new: Object | None) -> None:
-        for key in {key for each in (old, new) if each for key in _service_of(each)}:
-            if key in self._services.items or key in self._plans:
-                self._replan([key])
+    def _original_changed(self, old: Object | None, new: Object | None) -> None:
+        for key in _services_of(old, new):
+            if key in self._services.items:
+                self.mark(key)
 
     def _namespace_changed(self, old: Object | None, new: Object | None) -> None:
         if namespace := new or old:
@@ -88,44 +89,44 @@ class GroupSlices(Controller):
             self._replan(self._services.items)
 
     def _written_changed(self, old: Object | None, new: Object | None) -> None:
-        for key in {key for each in (old, new) if each for key in _service_of(each)}:
+        for key in _services_of(old, new):
             self.mark(key)
 
     def _replan(self, services: Iterable[Key]) -> None:
         for key in services:
-            self._outdated.add(key)
+            self._plans.pop(key, None)
             self.mark(key)
 
     async def reconcile(self, key: Key) -> None:
         if key in self._services.items:
             self._originals.needed.set()
             await self._originals.listed.wait()
-        if key in self._outdated:
-            self._outdated.discard(key)
-            self._plan(key)
-        wanted, live = self._plans.get(key, {}), self._written.items
+        wanted, live = self._follow(key), self._written.items
         changed = [name for name, each in wanted.items() if _digest_of(live, key[0], name) != each.digest]
         surplus = [each for each in self._written.under(key) if name_of(each) not in wanted]
         with Batch() as batch:
             await batch.each(changed, lambda name: self._write(key, name, wanted[name]))
             await batch.each(surplus, lambda each: self._writer.delete(ENDPOINT_SLICE, each))
 
-    def _plan(self, key: Key) -> None:
+    def _follow(self, key: Key) -> dict[str, _Wanted]:
+        """By name. If this raises, the next call starts afresh."""
         service, namespace = self._services.items.get(key), self._namespaces.items.get(("", key[0]))
-        before = {each.group: (name, each) for name, each in self._plans.pop(key, {}).items()}
+        plan, wanted = self._plans.pop(key, None), self._wanted.pop(key, {})
         if service is None or namespace is None:
-            return
-        labels = {name: labels_of(node) for (_, name), node in self._nodes.items.items() if not self._fleet}
-        self._fleet = self._fleet or Fleet(labels, self._policy)
-        slices = (each["record"] for each in self._originals.under(key))
-        plan = self._plans[key] = {}
-        for group, share in group_slices.shares(
-            service["record"], namespace["record"], slices, self._fleet
-        ).items():
-            name, known = before.get(group) or (_name(key[1], group), None)
-            if known is None or known.share != share:
-                known = _Wanted(group, share, _digest(_metadata(key[1], group, share)))
-            plan[name] = known
+            return {}
+        known = wanted
+        if plan is None:
+            if self._fleet is None:
+                labels = {name: labels_of(node) for (_, name), node in self._nodes.items.items()}
+                self._fleet = Fleet(labels, self._policy)
+            plan, wanted = Plan(service["record"], namespace["record"], self._fleet), {}
+        for group, share in plan.follow(each["record"] for each in self._originals.under(key)).items():
+            entry = known.get(name := _name(key[1], group))
+            if entry is None or entry.share != share:
+                entry = _Wanted(group, share, _digest(_metadata(key[1], group, share)))
+            wanted[name] = entry
+        self._plans[key], self._wanted[key] = plan, wanted
+        return wanted
 
     async def _write(self, service: Key, name: str, wanted: _Wanted) -> None:
         metadata, key = _metadata(service[1], wanted.group, wanted.share), (service[0], name)
@@ -194,5 +195,5 @@ def _with_record(resource: decode.Resource) -> Slim:
     return slim
 
 
-def _service_of(item: Object) -> list[Key]:
-    return [(key_of(item)[0], item["service"])]
+def _services_of(*items: Object | None) -> set[Key]:
+    return {(key_of(item)[0], item["service"]) for item in items if item}

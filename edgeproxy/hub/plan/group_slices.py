@@ -1,31 +1,27 @@
-"""Which endpoints of one Service each group can need.
+"""Which endpoints of one Service each group can need. Work follows the change.
 
-Every tier is exact, but for `cluster` behind another tier. That is a sample, by consistent hashing: sites lie
-on a ring, and a group takes an endpoint from each of the next few that have one. So a change at one site
-reaches only a few other groups, and the same cluster always gives the same sample.
+Every tier is exact, but for `cluster` behind another tier, which is a sample (`sample.py`). An exact tier is
+made of cells: the endpoints of one group, or of the nodes with one label.
 """
 
-import hashlib
-from bisect import bisect
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import chain, islice, zip_longest
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 from edgeproxy.cluster.records import Endpoint, EndpointSlice, Namespace, Service
+from edgeproxy.hub.plan.sample import Ring
 from edgeproxy.scope.choice import is_draining
 from edgeproxy.scope.coverage import Coverage, labels_read
 from edgeproxy.scope.policy import Policy, scope_of
-from edgeproxy.scope.tiers import CLUSTER, GROUP, Place, Reach, Tier, format_tiers, group_of
+from edgeproxy.scope.tiers import CLUSTER, GROUP, Place, Reach, format_tiers, group_of
 from edgeproxy.sources.group_slices import Shape
 
-SAMPLE = 3  # For each family and set of ports.
 MAX_NODES, MAX_ENDPOINTS = 500, 500  # Of one group slice.
 MAX_TOTAL = 50_000  # The endpoints in all group slices of one Service, without the samples.
 
 Entry: TypeAlias = tuple[Shape, Endpoint]
-_T = TypeVar("_T")
+_Cell: TypeAlias = str  # A group's name, or a label as KEY=VALUE.
 
 
 class Share(NamedTuple):
@@ -49,41 +45,6 @@ class Fleet:
         self.names = {group: tuple(each.node for each in places) for group, places in self.members.items()}
 
 
-def shares(
-    service: Service, namespace: Namespace, slices: Iterable[EndpointSlice], fleet: Fleet
-) -> dict[str, Share]:
-    """By group."""
-    scopes = {each: _Scope(service, namespace, fleet.policy, each) for each in (True, False)}
-    index = _Index(slices, fleet, scopes[True].tiers)
-    coverages, cells = {}, {}
-    for group, members in fleet.members.items():
-        scope = scopes[bool(group)]
-        labels = sorted(
-            {text for each in scope.label_tiers for p in members for text in labels_read([each], p)}
-        )
-        nodes = fleet.names[group] if scope.has_own else None
-        coverages[group] = Coverage(service.uid, scope.text, nodes, tuple(labels))
-        groups = dict.fromkeys([group] * scope.has_own + scope.groups)
-        cells[group] = [index.by_group.get(each, ()) for each in groups]
-        cells[group] += [index.by_label.get(each, ()) for each in labels]
-    sizes = {group: sum(map(len, each)) for group, each in cells.items()}
-    too_many = sum(size for size in sizes.values() if size <= MAX_ENDPOINTS) > MAX_TOTAL
-    found = {}
-    for group, coverage in coverages.items():
-        scope = scopes[bool(group)]
-        if scope.is_cluster or (scope.falls_back and index.has_hints):
-            why = "the scope needs every endpoint"
-        elif too_many or sizes[group] > MAX_ENDPOINTS or len(coverage.nodes or ()) > MAX_NODES:
-            why = "it would be too large"
-        else:
-            near = dict.fromkeys(chain(*cells[group]))
-            chosen = chain(near, index.sample(group, near) if scope.falls_back else ())
-            found[group] = Share(coverage, tuple(map(index.entries.__getitem__, chosen)))
-            continue
-        found[group] = Share(Coverage(service.uid, scope.text), why_whole=why)
-    return found
-
-
 class _Scope:
     """A Service's scope, for the nodes that are in a group or for those that are not."""
 
@@ -98,61 +59,96 @@ class _Scope:
         self.label_tiers = [tier for tier in self.tiers if tier.reach is Reach.LABEL]
 
 
-class _Index:
-    """One Service's endpoints. An endpoint is known by its number in `entries`."""
+class Plan:
+    """It holds while the Service, its Namespace and the fleet stay as they are. The slices may change."""
 
-    def __init__(self, slices: Iterable[EndpointSlice], fleet: Fleet, tiers: Sequence[Tier]) -> None:
-        self.entries: list[Entry] = []
-        self.by_group: dict[str, list[int]] = defaultdict(list)
-        self.by_label: dict[str, list[int]] = defaultdict(list)
-        self.has_hints = False
-        label_tiers = [tier for tier in tiers if tier.reach is Reach.LABEL]
-        by_ports: dict[object, tuple[dict[str, list[int]], dict[str, list[int]]]] = {}
-        for owner in sorted(slices, key=lambda each: each.name):
-            shape = owner.family, owner.ports, owner.group
-            ready, draining = by_ports.setdefault(shape[:2], (defaultdict(list), defaultdict(list)))
-            for number, endpoint in enumerate(owner.endpoints, len(self.entries)):
-                self.entries.append((shape, endpoint))
-                self.has_hints |= bool(endpoint.zone_hints or endpoint.node_hints)
-                place = fleet.places.get(endpoint.node)
-                group = place.group if place else "" if endpoint.node else owner.group
-                if place or group:
-                    self.by_group[group].append(number)
-                for label in labels_read(label_tiers, place) if place and label_tiers else ():
-                    self.by_label[label].append(number)
-                if endpoint.ready or is_draining(endpoint):
-                    (ready if endpoint.ready else draining)[group or endpoint.node].append(number)
-        self._rings = [[_Ring(sites, self.entries) for sites in both] for both in by_ports.values()]
+    def __init__(self, service: Service, namespace: Namespace, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._scopes = {each: _Scope(service, namespace, fleet.policy, each) for each in (True, False)}
+        self._slices: dict[str, EndpointSlice] = {}
+        self._copies: Counter[Entry] = Counter()  # An endpoint that moves is in two slices for a moment.
+        self._cells: dict[_Cell, list[Entry]] = defaultdict(list)
+        self._rings: dict[object, tuple[Ring[Entry], Ring[Entry]]] = {}  # Ready and draining, by the ports.
+        self._hinted, self._verdicts = 0, (False, False)
+        self._needs: dict[str, tuple[Coverage, tuple[_Cell, ...]]] = {}
+        self._readers: dict[_Cell, list[str]] = defaultdict(list)
+        self._sizes: dict[str, int] = {}
+        for group, members in fleet.members.items():
+            scope = self._scopes[bool(group)]
+            read = (labels_read(scope.label_tiers, place) for place in members if scope.label_tiers)
+            labels = tuple(sorted(set(chain(*read))))
+            cells = tuple(dict.fromkeys(chain([group] * scope.has_own, scope.groups, labels)))
+            nodes = fleet.names[group] if scope.has_own else None
+            self._needs[group] = Coverage(service.uid, scope.text, nodes, labels), cells
+            for cell in cells:
+                self._readers[cell].append(group)
+        self._dirty = set(self._needs)
 
-    def sample(self, group: str, near: Container[int]) -> Iterator[int]:
-        """Ready endpoints that are not `near`, or draining ones if there are none."""
-        for ready, draining in self._rings:
-            yield from ready.sample(group, near) or draining.sample(group, near)
+    def follow(self, slices: Iterable[EndpointSlice]) -> dict[str, Share]:
+        """Takes all of the Service's slices. Returns the shares that may have changed since the last call."""
+        before, self._slices = self._slices, {each.name: each for each in slices}
+        steps: Counter[Entry] = Counter()
+        for name in before.keys() | self._slices.keys():
+            if (old := before.get(name)) is not (new := self._slices.get(name)):
+                steps.update(_entries(new))
+                steps.subtract(_entries(old))
+        for entry, step in steps.items():
+            if step:
+                self._count(entry, step)
+        for group in self._dirty:
+            size = sum(len(self._cells.get(cell, ())) for cell in self._needs[group][1])
+            self._sizes[group] = size if size <= MAX_ENDPOINTS else 0
+        verdicts = bool(self._hinted), sum(self._sizes.values()) > MAX_TOTAL
+        dirty = self._dirty if verdicts == self._verdicts else self._needs
+        self._dirty, self._verdicts = set(), verdicts
+        return {group: self._share(group) for group in dirty}
+
+    def _count(self, entry: Entry, step: int) -> None:
+        is_new = entry not in self._copies
+        self._copies[entry] += step
+        if not self._copies[entry]:
+            del self._copies[entry]
+        elif not is_new:
+            return
+        (family, ports, slice_group), endpoint = entry
+        self._hinted += (1 if is_new else -1) * bool(endpoint.zone_hints or endpoint.node_hints)
+        place = self._fleet.places.get(endpoint.node)
+        group = place.group if place else "" if endpoint.node else slice_group
+        labels = labels_read(self._scopes[True].label_tiers, place) if place else ()
+        for cell in dict.fromkeys(chain([group] if place or group else (), labels)):
+            if cell in self._readers:
+                (self._cells[cell].append if is_new else self._cells[cell].remove)(entry)
+                self._dirty.update(self._readers[cell])
+        if self._scopes[True].falls_back and (endpoint.ready or is_draining(endpoint)):
+            if (family, ports) not in self._rings:
+                self._rings[family, ports] = Ring(), Ring()
+                self._dirty.update(self._needs)
+            rings = self._rings[family, ports]
+            change = rings[not endpoint.ready].add if is_new else rings[not endpoint.ready].remove
+            self._dirty.update(change(group or endpoint.node, endpoint.address, entry))
+            if not any(rings):
+                del self._rings[family, ports]
+
+    def _share(self, group: str) -> Share:
+        (coverage, cells), scope = self._needs[group], self._scopes[bool(group)]
+        has_hints, too_many = self._verdicts
+        held = [self._cells.get(cell, ()) for cell in cells]
+        if scope.is_cluster or (scope.falls_back and has_hints):
+            why = "the scope needs every endpoint"
+        elif too_many or sum(map(len, held)) > MAX_ENDPOINTS or len(coverage.nodes or ()) > MAX_NODES:
+            why = "it would be too large"
+        else:
+            near = dict.fromkeys(chain(*held))
+            samples = (
+                ready.sample(group, near) or draining.sample(group, near)
+                for ready, draining in self._rings.values()
+            )
+            return Share(coverage, tuple(chain(near, *samples)))
+        return Share(Coverage(coverage.service_uid, coverage.scope), why_whole=why)
 
 
-class _Ring:
-    def __init__(self, sites: dict[str, list[int]], entries: Sequence[Entry]) -> None:
-        self._sites = sorted(
-            (_point(site), site, sorted((_point(entries[each][1].address), each) for each in numbers))
-            for site, numbers in sites.items()
-        )
-
-    def sample(self, group: str, near: Container[int]) -> list[int]:
-        by_site, within = [], _point(f"within {group}")
-        for _, _, endpoints in _around(self._sites, bisect(self._sites, (_point(group),))):
-            far = (each for _, each in _around(endpoints, bisect(endpoints, (within,))) if each not in near)
-            if (first := next(far, None)) is not None:
-                by_site.append((first, far))
-                if len(by_site) == SAMPLE:
-                    return [first for first, _ in by_site]
-        turns = zip_longest(*(chain([first], rest) for first, rest in by_site))
-        return list(islice((each for turn in turns for each in turn if each is not None), SAMPLE))
-
-
-def _around(items: Sequence[_T], start: int) -> Iterator[_T]:
-    return map(items.__getitem__, range(start - len(items), start))
-
-
-@lru_cache(maxsize=1 << 16)
-def _point(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+def _entries(owner: EndpointSlice | None) -> list[Entry]:
+    if owner is None:
+        return []
+    shape = owner.family, owner.ports, owner.group
+    return [(shape, each) for each in owner.endpoints]

@@ -23,7 +23,8 @@ from edgeproxy.dataplane.planner import Planner
 from edgeproxy.dns import message as m
 from edgeproxy.dns.services import label_of, members_named, service_answer
 from edgeproxy.hub.plan import group_slices
-from edgeproxy.hub.plan.group_slices import SAMPLE, Fleet, shares
+from edgeproxy.hub.plan.group_slices import Fleet, Plan
+from edgeproxy.hub.plan.sample import SAMPLE
 from edgeproxy.runtime.config import Config
 from edgeproxy.runtime.context import State
 from edgeproxy.scope.choice import is_draining
@@ -44,6 +45,14 @@ OTHER_SCOPES = (
 )
 HTTP, LOG = SlicePort("http", "TCP", 8080), SlicePort("log", "UDP", 514)
 KEY, NAMESPACE = ("ns", "web"), Namespace("ns")
+
+
+def shares(service, namespace, slices, fleet):
+    return Plan(service, namespace, fleet).follow(slices)
+
+
+def encoded(plan):
+    return {group: encode(*share) for group, share in plan.items()}
 
 
 def decoded(content):
@@ -141,7 +150,6 @@ def test_every_node_does_with_its_group_slice_what_it_does_with_the_originals(se
         policy, nodes, namespace, service, slices = random_cluster(draw)
         fleet = Fleet({node.name: node.labels for node in nodes}, policy)
         plan = shares(service, namespace, slices, fleet)
-        assert plan == shares(service, namespace, slices[::-1], fleet)
         for place in fleet.places.values():
             (found,) = decoded(encode(*plan[place.group])).records
             before = Agent(place.node, policy, *nodes, namespace, service, *slices)
@@ -176,6 +184,38 @@ def test_every_node_does_with_its_group_slice_what_it_does_with_the_originals(se
             assert after.scoped.winning_tier() == before.scoped.winning_tier()
             assert after.scoped.has_group_endpoint == before.scoped.has_group_endpoint
     assert min(outcomes[each] for each in ("originals", "sampled", "exact")) > 10
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_changes_give_the_slices_of_a_fresh_start(seed):
+    draw = random.Random(seed)
+    for _ in range(30):
+        policy, nodes, namespace, service, slices = random_cluster(draw)
+        fleet = Fleet({node.name: node.labels for node in nodes}, policy)
+        plan, held, present = Plan(service, namespace, fleet), {}, {}
+        for owner in draw.choices(slices, k=25) if slices else ():
+            before = present.get(name := draw.choice((owner.name, owner.name + "-copy")), owner)
+            flipped = set(draw.sample(owner.endpoints, min(len(owner.endpoints), draw.choice((1, 1, 9)))))
+            present[name] = structs.replace(
+                owner, name=name, endpoints=tuple(flipped ^ set(before.endpoints))
+            )
+            if draw.random() < 0.2:
+                del present[name]
+            held |= plan.follow(present.values())
+            assert encoded(held) == encoded(shares(service, namespace, [*present.values()][::-1], fleet))
+
+
+def test_one_pods_change_is_worked_out_for_a_few_groups_only():
+    plan, endpoints = Plan(Service(*KEY), NAMESPACE, shops(100)), [pod(n, f"n{n}") for n in range(100)]
+    counts = []
+    for seventh in (
+        endpoints[7],
+        structs.replace(endpoints[7], ready=False, terminating=True),
+        pod(999, "n7"),
+    ):
+        endpoints[7] = seventh
+        counts.append(len(plan.follow([EndpointSlice("ns", "s", "", "web", 4, (HTTP,), tuple(endpoints))])))
+    assert counts[0] == 101 and max(counts[1:]) <= 2 + SAMPLE
 
 
 def shops(count):
