@@ -1,20 +1,24 @@
 """The bytes that one node pulls from the API server, in a cluster of many Nodes that report status."""
 
+import json
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from statistics import mean
 
 from edgeproxy.lab import objects
+from edgeproxy.sources.timings import DEFAULTS
 from perf import workload
-from perf.bench import PEER, SIDES
+from perf.bench import OURS, PEER, SIDES
 from tests.lab.control_plane import API_PORT
+from tests.lab.hub.sliced import per_group
 
 SLICE_CHANGES = 10
 _CONDITIONS = ("MemoryPressure", "DiskPressure", "PIDPressure", "Ready")
 
 
-def _conditions():
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _conditions(seconds=0):
+    now = (datetime.now(UTC) + timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
     return [{"type": each, "status": str(each == "Ready"), "lastHeartbeatTime": now} for each in _CONDITIONS]
 
 
@@ -37,6 +41,8 @@ def measure(bench):
         for number in range(count - len(near))
     ]
     workload.create(bench.api, far)
+    sliced = per_group("sliced")  # With no hub, it costs the agent both of its further watches on slices.
+    bench.api.apply(sliced)
     for side in SIDES:
         bench.wipe(side)
     counters = "; ".join(f"ip daddr {node.ip4} tcp sport {API_PORT} counter" for node in bench.nodes.values())
@@ -52,17 +58,28 @@ def measure(bench):
     for side in SIDES:
         bench.until_served(side, bench.size - 1)
     bench.settle()
-    at_start, began = kib(), time.monotonic()
+    at_start = kib()
+    for name in near:
+        bench.api.request(
+            "PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": _conditions(-1)}}
+        )
+    time.sleep(1)
+    # Our watches on Nodes begin with column headings and a list of this one. They last far longer than a
+    # minute, so each minute is charged its share of that, and of this whole round of reports.
+    warm, began = kib(), time.monotonic()
+    own = json.dumps(bench.api.find(f"/api/v1/nodes/{bench.nodes[OURS].name}"))
+    renewal = (warm[0] - at_start[0] + len(own) / 1024) * 60 / mean(DEFAULTS.node_watch)
     for number, name in enumerate(near + [each["metadata"]["name"] for each in far]):
         bench.api.request("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": _conditions()}})
         time.sleep(max(0, began + (number + 1) * seconds / count - time.monotonic()))
     after_a_minute = kib()
     for farm in ("fresh", "usual") * (SLICE_CHANGES // 2):
         bench.time_a_change(PEER, 0, farm)
-    for side, start, quiet, busy in zip(SIDES, at_start, after_a_minute, kib(), strict=True):
+    for side, start, before, quiet, busy in zip(SIDES, at_start, warm, after_a_minute, kib(), strict=True):
         bench.results.add(start, "uplink-start", side)
-        bench.results.add(quiet - start, "uplink-minute", side)
+        bench.results.add(quiet - before + renewal * (side == OURS), "uplink-minute", side)
         bench.results.add((busy - quiet) / SLICE_CHANGES, "uplink-change", side)
+    bench.api.delete(sliced)
     bench.group_holders(len(workload.HOLDERS))
     for process in running:
         process.kill()

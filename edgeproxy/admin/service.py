@@ -109,6 +109,8 @@ class Admin:
         return tuple(name for name, is_done in done.items() if not is_done)
 
     async def _health(self, path: str) -> http.Response:
+        if path == "/healthz":
+            self._feed.follow_taints()
         node, dataplane = self._context.store.own_node, self._dataplane
         eligible = node is not None and not node.draining
         state = health.ProxyStatus(dataplane.healthy, eligible, dataplane.stats.last_sync, self.waiting_for())

@@ -18,6 +18,7 @@ from edgeproxy.sources.api.history import History
 from edgeproxy.sources.api.kubeconfig import KubeconfigAccess
 from edgeproxy.sources.api.node_rows import NodeRowReflector
 from edgeproxy.sources.api.nodes import NodeWatches
+from edgeproxy.sources.api.own_node import OwnRowReflector
 from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link, Reflector, Sink, retrying
 from edgeproxy.sources.api.slices import ALL_ORIGINALS, ORDINARY, SliceWatches
@@ -40,8 +41,10 @@ _CREATE_SECONDS = 10
 class ApiSource:
     lookup: "NodeLookup | None" = None
 
-    def __init__(self, context: State, freshness: Freshness, timings: Timings) -> None:
-        self._context, self._freshness = context, freshness
+    def __init__(
+        self, context: State, freshness: Freshness, timings: Timings, taints_wanted: asyncio.Event
+    ) -> None:
+        self._context, self._freshness, self._taints_wanted = context, freshness, taints_wanted
         config, path = context.config.source, context.config.source.kubeconfig
         self._access = KubeconfigAccess(path, timings.kubeconfig_reload) if path else access_for(config)
         self.description = self._access.description
@@ -61,7 +64,9 @@ class ApiSource:
                 )
             slices = SliceWatches(self._context, self._link, lambda *what: self._watch(*what).run())
             rows = self.platform == KUBERNETES
-            nodes = NodeWatches(self._context, self._link.status, self._watch, rows, slices.gate)
+            nodes = NodeWatches(
+                self._context, self._link.status, self._watch, rows, slices.gate, self._taints_wanted
+            )
             gate = slices.after(nodes.gate)
             jobs = {f"watch {r.name}": self._reflector(Query(r), gate).run() for r in (NAMESPACES, SERVICES)}
             jobs["watch EndpointSlice"] = self._watch(ORDINARY, slices.ordinary).run()
@@ -128,6 +133,8 @@ class ApiSource:
     def _watch(self, query: Query, sink: Sink) -> Reflector:
         if self.platform == OPENYURT:
             return YurtHubReflector(self._link, query, sink)
+        if query.pinned_labels is not None:
+            return OwnRowReflector(self._link, query, sink, self._context.config.node_name)
         return (NodeRowReflector if query.rows else Reflector)(self._link, query, sink)
 
     def _reflector(self, query: Query, gate: Gate) -> Reflector:

@@ -40,7 +40,7 @@ class _Source(Protocol):
     async def patch(self, path: str, body: object) -> str: ...
 
 
-def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
+def _source(context: State, freshness: Freshness, timings: Timings, taints_wanted: asyncio.Event) -> _Source:
     """Each is imported only if it is chosen: memory and start time are tight."""
     if context.config.standby:
         from edgeproxy.sources.no_source import NoSource
@@ -52,14 +52,15 @@ def _source(context: State, freshness: Freshness, timings: Timings) -> _Source:
         return ManifestSource(context, freshness, root, timings.file_poll)
     from edgeproxy.sources.api_source import ApiSource
 
-    return ApiSource(context, freshness, timings)
+    return ApiSource(context, freshness, timings, taints_wanted)
 
 
 class Feed:
     def __init__(self, context: State, timings: Timings = DEFAULTS) -> None:
         self._store, self._freshness = context.store, Freshness()
         self._cache_only = context.config.standby
-        self._source = _source(context, self._freshness, timings)
+        self._taints_wanted = asyncio.Event()
+        self._source = _source(context, self._freshness, timings, self._taints_wanted)
         self._cache = CacheKeeper(context, self._freshness, self._source.ca_file, timings)
         self._cni_results = CniResults(context.config.cni_results, context.findings, timings.file_poll)
         if context.config.wireguard.enabled:
@@ -99,6 +100,10 @@ class Feed:
         """Only the leader runs this. It writes what is pending when it is cancelled."""
         await (asyncio.Future() if self._cache_only else self._cache.run())
 
+    def follow_taints(self) -> None:
+        """Keep this Node's `draining` current from now on. That brings each of its status reports."""
+        self._taints_wanted.set()
+
     def status(self) -> SourceStatus:
         fresh, source = self._freshness, self._source
         return SourceStatus(
@@ -121,4 +126,4 @@ class Feed:
 
 async def read_once(context: State) -> None:
     """Fill the store once, with every Node and without the cache. Raises FatalError."""
-    await _source(context, Freshness(), DEFAULTS).read_once()
+    await _source(context, Freshness(), DEFAULTS, asyncio.Event()).read_once()

@@ -22,10 +22,13 @@ class Timings(Struct, frozen=True, kw_only=True):
     # Shorter for the watch on Services: a quiet cluster sends nothing, so only the timely end of a watch
     # proves that a proxy on the way still passes data.
     guard_watch: tuple[int, int] = (120, 180)
+    # Longer for Nodes, as the server itself has it: each watch on rows opens with 3 KiB of column headings.
+    node_watch: tuple[int, int] = (1800, 3600)
     watch_grace: float = 15  # How late a watch may end.
     shortest_watch: float = 1  # One that ends sooner, with no event, has failed.
     kubeconfig_reload: float = 5  # The least time between two readings: each costs a second of CPU.
     hub_patience: float = 2  # How long a group slice may be missing or behind before the originals are read.
+    stale_check: float = 10  # How long one of its endpoints may fail before they are asked about it.
     narrow_originals: float = 10  # How long the watch on those stays wider than it need be.
 
     # MetaServer and YurtHub

@@ -78,6 +78,14 @@ def as_rows(queries: list[Query], own: Node, policy: Policy) -> list[Query]:
     return [*queries[1:], *marked, structs.replace(first, rows=True, known_label=(key, group))]
 
 
+def labels_read(tiers: Iterable[Tier], policy: Policy) -> frozenset[str]:
+    """Those of this Node's labels that anything depends on."""
+    named = (
+        key for tier in (*tiers, *policy.default_tiers) if tier.reach is Reach.LABEL for key in tier.names
+    )
+    return frozenset((*policy.group_labels, *_PEER_MARKS, names.ZONE, names.OPENYURT_POOL, *named))
+
+
 def every_address(own: Node) -> Query:
     """Every other Node as a row: its address, and none of its labels."""
     return Query(NODES, fields=all_but(own.name), rows=True)

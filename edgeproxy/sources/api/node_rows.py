@@ -18,6 +18,8 @@ from edgeproxy.sources.api.query import JSON, query_by_key
 from edgeproxy.sources.api.reflector import Reflector
 from edgeproxy.sources.decode import NODES, UNREADABLE, Item, identity_of
 
+ROW_FORMAT = f"{JSON};as=Table;g=meta.k8s.io;v=v1,{JSON}", {"includeObject": "None"}
+
 
 class _Row(Struct):
     cells: list[Any]
@@ -27,16 +29,22 @@ class _Table(Struct):
     rows: tuple[_Row]
 
 
+def cells_of(event: Event) -> list[Any]:
+    """Empty if the server makes no tables, and has sent the Node."""
+    try:
+        return msgspec.json.decode(event.object, type=_Table).rows[0].cells
+    except UNREADABLE:
+        return []
+
+
 class NodeRowReflector(Reflector):
     def watch_format(self) -> tuple[str, dict[str, str]]:
-        return f"{JSON};as=Table;g=meta.k8s.io;v=v1,{JSON}", {"includeObject": "None"}
+        return ROW_FORMAT
 
     async def item_of(self, event: Event) -> Item:
-        try:
-            cells = msgspec.json.decode(event.object, type=_Table).rows[0].cells
-            key = "", str(cells[0])
-        except (*UNREADABLE, IndexError):
-            return await super().item_of(event)  # A server that makes no tables sends the Node.
+        if not (cells := cells_of(event)):
+            return await super().item_of(event)
+        key = "", str(cells[0])
         unchanged = Item(key, "", identity_of(event.object).resource_version or "", None)
         held = next(iter(self.sink.records_of(key)), None)
         if event.type == "DELETED" or (isinstance(held, Node) and _is_shown_by(held, cells)):

@@ -19,6 +19,7 @@ from edgeproxy.sources.api.node_queries import (
     as_rows,
     every_address,
     fellow_ungrouped,
+    labels_read,
     queries_for,
     tiers_asked_by,
 )
@@ -82,15 +83,18 @@ class NodeWatches:
         reflector: Callable[[Query, Sink], Reflector],
         rows: bool,
         gate: Gate,
+        taints_wanted: asyncio.Event | None = None,
     ) -> None:
-        """`gate` wraps the storing of Nodes."""
-        self._node_gate = gate
+        """`gate` wraps the storing of Nodes. This one is a row only while `taints_wanted` is clear."""
+        self._node_gate, self._taints_wanted = gate, taints_wanted
         self._store, self._problems, self._config = context.store, context.problems, context.config
         self._status, self._reflector, self._rows = status, reflector, rows
         self._own_key = ("", self._config.node_name)
         self._wakeup = Wakeup()
         self._own_query = query_by_key(NODES, self._own_key)
         self._own = Selection(self._own_query, self._store.nodes, self._wakeup)
+        self._own_watch: asyncio.Task[None] | None = None
+        self._own_labels: frozenset[str] | None = None  # Those that its watch keeps current. None: all.
         self._watches: dict[Query, tuple[Selection, asyncio.Task[None]]] = {}
         self._dirty: set[Key] = set(self._store.nodes)
         self._asked: Counter[Tier] = Counter()  # By objects in the store, and by those that wait at the gate.
@@ -103,12 +107,16 @@ class NodeWatches:
         self._store.observers.append(self._object_changed)
         try:
             async with asyncio.TaskGroup() as tasks:
-                own = self._reflector(self._own_query, self._own)
-                tasks.create_task(own.run(), name="watch this Node")
+                if self._taints_wanted:
+                    waiting = tasks.create_task(
+                        self._taints_wanted.wait(), name="wait until taints are wanted"
+                    )
+                    waiting.add_done_callback(self._wakeup)
                 while True:
-                    await self._wakeup.wait()
+                    await self._follow_own(tasks)
                     if self._own.listed:
                         await self._reconcile(tasks)
+                    await self._wakeup.wait()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
@@ -152,6 +160,24 @@ class NodeWatches:
         if key:
             self._dirty.add(key)
         self._wakeup()
+
+    async def _follow_own(self, tasks: asyncio.TaskGroup) -> None:
+        """A row has no taints, and no annotation with a key."""
+        labels = None
+        if (
+            self._rows
+            and self._taints_wanted
+            and not (self._taints_wanted.is_set() or self._config.wireguard.enabled)
+        ):
+            labels = labels_read(self._asked, self._config.policy)
+        if self._own_watch:
+            if self._own_labels is None or (labels is not None and labels <= self._own_labels):
+                return
+            self._own_watch.cancel()
+            await asyncio.wait([self._own_watch])
+        self._own.listed, self._own_labels = False, labels
+        own = self._reflector(structs.replace(self._own_query, pinned_labels=labels), self._own)
+        self._own_watch = tasks.create_task(own.run(), name="watch this Node")
 
     def _queries(self, here: Node, asked: set[Tier]) -> list[Query]:
         policy, mode = self._config.policy, self._config.wireguard.mode

@@ -17,6 +17,7 @@ class Query(Struct, frozen=True):
     rows: bool = False  # Watch Nodes as table rows, which have no labels.
     # With `rows`: the label that the selector shows each of its Nodes to have.
     known_label: tuple[str, str] | None = None
+    pinned_labels: frozenset[str] | None = None  # For this Node as a row: the labels that must stay current.
     product: str = PRODUCT
     namespace: str = ""
     may_be_empty: bool = False  # For slices. Other lists of them have at least that of default/kubernetes.

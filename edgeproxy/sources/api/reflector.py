@@ -47,7 +47,16 @@ from edgeproxy.sources.api.listing import Listing
 from edgeproxy.sources.api.protobuf import MESSAGES, PROTOBUF, FrameSplitter
 from edgeproxy.sources.api.query import JSON, Query
 from edgeproxy.sources.api.sync_status import SyncStatus
-from edgeproxy.sources.decode import ENDPOINTS, NAMESPACES, SERVICES, SLICES, UNREADABLE, Item, identity_of
+from edgeproxy.sources.decode import (
+    ENDPOINTS,
+    NAMESPACES,
+    NODES,
+    SERVICES,
+    SLICES,
+    UNREADABLE,
+    Item,
+    identity_of,
+)
 from edgeproxy.sources.pacing import Pacer, now
 from edgeproxy.sources.timings import Timings
 
@@ -170,7 +179,10 @@ class Reflector:
             raise BadReplyError(f"the {resource.name} list is empty or has no version, so it is not believed")
 
     def watch_seconds(self) -> tuple[int, int]:
-        return self.timings.guard_watch if self.query.resource is SERVICES else self.timings.watch
+        timings = self.timings
+        return {SERVICES: timings.guard_watch, NODES: timings.node_watch}.get(
+            self.query.resource, timings.watch
+        )
 
     def watch_format(self) -> tuple[str, dict[str, str]]:
         """The Accept header, and the parameters that go with it."""
@@ -206,12 +218,13 @@ class Reflector:
     @asynccontextmanager
     async def _watch_from(self, version: str) -> AsyncIterator[AsyncIterator[Event]]:
         query, pacer, seconds = self.query, Pacer(), random.randint(*self.watch_seconds())
-        accept, parameters = self.watch_format()
-        parameters |= query.selectors() | {
+        accept, options = self.watch_format()
+        parameters = query.selectors() | {
             "watch": "1",
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
+            **options,
         }
 
         async def events() -> AsyncIterator[Event]:

@@ -6,6 +6,7 @@ from edgeproxy.cluster import names
 from edgeproxy.lab import objects
 from edgeproxy.runtime.config import ProxyConfig, WireGuardConfig
 from tests.lab.sources.examples import slice_on
+from tests.lab.sources.relay import Relay
 from tests.lab.sources.running import source_of
 
 NEAR, FAR, LONE = "10.244.1.1", "10.244.2.1", "10.244.3.1"
@@ -165,3 +166,48 @@ def test_a_label_tier_follows_a_peers_label(api, start_feed):
     feed.wait_endpoints("web", {NEAR, FAR})
     api.apply(node("near", "shop", {"rack": "2"}))
     feed.wait_endpoints("web", {FAR})
+
+
+def test_this_nodes_own_reports_cost_a_row_and_all_that_is_read_of_it_stays_current(
+    api, lab, start_relay, start_feed
+):
+    here = lab.site("shop").node("here")
+    api.apply(
+        objects.node(here, "shop"), node("far", "plant", {"rack": "1"}), slice_on("web", far=FAR, lone=LONE)
+    )
+    relay = start_relay(Relay, api, here)
+    feed = start_feed(here, relay.source).wait_connected()
+
+    def label(key, value):
+        api.request("PATCH", "/api/v1/nodes/here", {"metadata": {"labels": {key: value}}})
+
+    def until_labelled(key, value):
+        label(key, value)
+        feed.wait(lambda: feed.store.own_node.labels.get(key) == value, f"{key}={value}")
+
+    before = relay.received["nodes"]
+    for _ in range(40):
+        report_status(api, "here")
+    until_labelled(names.RELAY, "true")
+    assert relay.received["nodes"] - before < 40 * 450 + 15_000  # With the headings and one list.
+    for key, value in ((names.RELAY, None), (names.ZONE, "east"), (names.ZONE, "west")):
+        until_labelled(key, value)
+
+    label("rack", "1")  # Nothing reads it yet.
+    api.apply(objects.service("web", scope="label:rack,cluster"))
+    feed.wait_endpoints("web", {FAR})
+    assert feed.views["web"] == [{FAR}]
+    until_labelled("rack", "2")
+
+    for old, new in ((here.ip6, "fd99::7"), (here.ip4, "192.0.2.7")):  # A row does not show the first.
+        addresses = [new if each == old else each for each in feed.store.own_node.addresses]
+        here.ip(f"address add {new} dev lo", *[f"address delete {old}/64 dev eth0"] * (":" in old))
+        report_status(api, "here", addresses=[{"type": "InternalIP", "address": each} for each in addresses])
+        feed.wait(lambda new=new: new in feed.store.own_node.addresses, "its new address")
+
+    taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
+    api.request("PATCH", "/api/v1/nodes/here", {"spec": {"taints": [taint]}})
+    feed.loop.call_soon_threadsafe(feed.feed.follow_taints)
+    feed.wait(lambda: feed.store.own_node.draining, "the taint")
+    api.request("PATCH", "/api/v1/nodes/here", {"spec": {"taints": None}})
+    feed.wait(lambda: not feed.store.own_node.draining, "its removal")
