@@ -12,6 +12,7 @@ from perf import (
     disk,
     endurance,
     faults,
+    group_slices,
     hub,
     input_limits,
     kernel_dns,
@@ -52,6 +53,7 @@ PARTS = (
     "large",
     "scale",
     "hub",
+    "slices",
     "limits",
     "disk",
     "standby",
@@ -123,6 +125,8 @@ def measure(results, quick, parts):
         wireguard.measure(results, quick)
     if "scale" in parts:
         scale.measure(results, quick, (sizes.large, sizes.huge))
+    if "slices" in parts:
+        group_slices.measure(results, quick)
     if "hub" in parts:
         results.say(f"hub, with {sizes.groups} groups")
         for _ in range(bench.rounds):

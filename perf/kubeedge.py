@@ -2,25 +2,29 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 from edgeproxy.lab import objects, sandbox
 from edgeproxy.lab.network import Lab
 from edgeproxy.lab.waiting import wait_for
 from edgeproxy.sources.timings import DEFAULTS
-from perf import uplink, workload
+from perf import group_slices, uplink, workload
 from tests.lab import release
+from tests.lab.hub.sliced import LABEL
 from tests.lab.kubeedge import asking
-from tests.lab.kubeedge.cloud import KubeEdgeCloud
+from tests.lab.kubeedge.cloud import SYNCS, KubeEdgeCloud
 from tests.lab.kubeedge.real import RealKubeEdge
 
 ROOT = Path(__file__).parent.parent
 SERVICES = 300
 REPORT_SECONDS = 300  # How often a kubelet reports an unchanged Node.
 SETTLE_SECONDS = 180  # The agent's rounds have reached their full length by then.
+SYNC_SECONDS = 6  # cloudcore pushes what a node lacks every 5 s.
 DAY = 86400
 
 
@@ -107,6 +111,41 @@ def measure(options, api, lab):
         print(f"| {what} | {' | '.join(side.figures[what] for side in sides)} |")
 
 
+def record_writes(api):
+    counters = (
+        r'^apiserver_request_total{[^}]*resource="objectsyncs"[^}]*verb="(?:POST|PUT|PATCH)"[^}]*} (\d+)'
+    )
+    return sum(map(int, re.findall(counters, api.request("GET", "/metrics"), re.M)))
+
+
+def measure_fleet(options, api, lab):
+    api.install_chart()
+    fleet = group_slices.Fleet(api, lab)
+    api.apply(objects.node(fleet.node, "site-0", {"node-role.kubernetes.io/edge": ""}))
+    side = Side(RealKubeEdge(options.binaries, api, fleet.node, heartbeat=15), {})
+    print("| Sites | | Sync records | Writes to them | Uplink |\n|---|---|---|---|---|")
+    for number, (sites, label) in enumerate(product((30, 300), group_slices.SIDES)):
+        fleet.grow(sites)
+        (app,) = fleet.deploy([number], LABEL if label == "labelled" else {})
+        fleet.wait_for_hub(label == "labelled")
+        side.start()
+        wait_for(side.is_current, "the agent", 120, every=0.2)
+        time.sleep(SYNC_SECONDS)
+        before = record_writes(api), side.kubeedge.uplink_bytes
+        app.roll_out(api)
+        time.sleep(SYNC_SECONDS)
+        records = api.request("GET", f"{SYNCS}/objectsyncs")["items"]
+        count = sum(each["spec"]["objectName"].startswith(f"{app.name}-") for each in records)
+        writes, size = record_writes(api) - before[0], side.kubeedge.uplink_bytes - before[1]
+        print(
+            f"| {sites} | {group_slices.SIDES[label]} | {count} | {writes} | {size / 1000:,.0f} KB |",
+            flush=True,
+        )
+        fleet.remove(app)
+        time.sleep(SYNC_SECONDS)
+        side.agent.stop()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="the folder with cloudcore and edgecore")
@@ -114,6 +153,7 @@ def main():
         "--minutes", type=int, choices=range(0, 51, 5), default=30, help="of quiet to measure"
     )
     parser.add_argument("--no-endpoints", action="store_true", help="slices alone, as if written by hand")
+    parser.add_argument("--fleet", action="store_true", help="instead, other sites' rollouts")
     options = parser.parse_args()
     if not sandbox.inside():
         os.chdir(ROOT)
@@ -121,7 +161,7 @@ def main():
     api = KubeEdgeCloud()
     try:
         with Lab(api.netns) as lab:
-            measure(options, api, lab)
+            (measure_fleet if options.fleet else measure)(options, api, lab)
     finally:
         api.close()
 

@@ -10,7 +10,7 @@ from statistics import median
 from string import Template
 from typing import NamedTuple
 
-from perf import kernel_dns, member_pods, wireguard
+from perf import group_slices, kernel_dns, member_pods, wireguard
 from perf import large as large_services
 from perf.bench import OURS, PEER
 from perf.thin_links import LINKS
@@ -330,6 +330,7 @@ def write(samples, quick, folder):
         ("packets", _packets),
         ("wireguard", lambda table, _: wireguard.rows(table)),
         ("resources", _resources),
+        ("fleet", lambda table, _: group_slices.rows(table, quick)),
         ("strain", _strain),
     ):
         tables[name] = _Table(samples)
@@ -337,6 +338,7 @@ def write(samples, quick, folder):
     large_services.rows(tables, quick)
     if f"memory/{size.small}/{OURS}" in samples:
         _plot(samples, size, folder / "performance.png")
+    group_slices.plot(samples, quick, folder / "fleet.png")
     template = Template(Path(__file__).with_name("page.md").read_text())
     page = folder / "performance.md"
     page.write_text(template.substitute(tables, versions=_versions()))

@@ -20,6 +20,7 @@ from edgeproxy.sources.decode import SLICES, Resource
 Shape: TypeAlias = tuple[Family, tuple[SlicePort, ...], str]  # A slice's family, ports and group.
 
 _MARK = ":"  # No object's name has it.
+_ORIGINAL = ":original"
 
 
 class GroupSlice(EndpointSlice, frozen=True, gc=False):
@@ -47,8 +48,12 @@ def is_stand_in(name: str) -> bool:
     return _MARK in name
 
 
+def is_original(name: str) -> bool:
+    return name.endswith(_ORIGINAL)
+
+
 def stand_in_for(original: EndpointSlice) -> EndpointSlice:
-    return structs.replace(original, name=f"{original.name.replace('/', _MARK)}{_MARK}original")
+    return structs.replace(original, name=original.name.replace("/", _MARK) + _ORIGINAL)
 
 
 def encode(coverage: Coverage, entries: Iterable[tuple[Shape, Endpoint]], why_whole: str = "") -> str:

@@ -4,7 +4,8 @@ Theory of operation. That watch leaves out every slice with the label `edgeproxy
 endpoints are in the store as stand-ins, which come from one of two more watches. Each runs only while some
 Service needs it, and each has all that the node needs of a Service, so that a switch is one step.
 
-    the group slice   Used while the Service has the label, and the slice covers this node and this scope.
+    the group slice   Used while the Service has the label, and the slice covers this node and this scope,
+                      unless it has been found stale (`staleness.py`).
     the originals     Used otherwise, once the hub has had a moment. They are asked for by the Service's
                       name, so it does not matter which of them the controller has labelled so far.
     neither is listed The stand-ins stay as they are.
@@ -27,14 +28,23 @@ from edgeproxy.cluster.records import EndpointSlice, Key, Kind, Namespace, Node,
 from edgeproxy.runtime.context import State
 from edgeproxy.runtime.tasks import Wakeup
 from edgeproxy.scope.coverage import shortfall
+from edgeproxy.scope.findings import Findings, changed_keys
 from edgeproxy.scope.policy import scope_of
 from edgeproxy.scope.tiers import Place, Tier, group_of
 from edgeproxy.sources.api.query import Query
 from edgeproxy.sources.api.reflector import Link
 from edgeproxy.sources.api.slice_sinks import OrdinarySlices, Selection
+from edgeproxy.sources.api.staleness import Staleness
 from edgeproxy.sources.api.store_sink import Gate
 from edgeproxy.sources.decode import SLICES
-from edgeproxy.sources.group_slices import GROUP_SLICES, GroupSlice, is_per_group, is_stand_in, stand_in_for
+from edgeproxy.sources.group_slices import (
+    GROUP_SLICES,
+    GroupSlice,
+    is_original,
+    is_per_group,
+    is_stand_in,
+    stand_in_for,
+)
 from edgeproxy.sources.pacing import Pacer, now
 
 ORDINARY = Query(SLICES, f"{names.SLICES}!={names.PER_GROUP}")
@@ -70,6 +80,7 @@ class SliceWatches:
     def __init__(self, context: State, link: Link, follow: Follow) -> None:
         self._store, self._problems, self._policy = context.store, context.problems, context.config.policy
         self._status, self._timings, self._follow = link.status, link.timings, follow
+        self._findings = context.findings
         self._wakeup, self._settled = Wakeup(), asyncio.Condition()
         self.ordinary = OrdinarySlices(self._store, self._mark)
         self._group: _Watch | None = None
@@ -84,21 +95,27 @@ class SliceWatches:
         self._gated: dict[tuple[Kind, Key], Any] = {}
         self._peers: dict[tuple[str, bool], frozenset[str]] = {}
         self._blocked = False
+        # If the cache has a Service's originals, an earlier agent may have found its group slice stale.
+        cached = {each.service_key for each in self._store.slices.values() if is_original(each.name)}
+        self._staleness = {key: Staleness(self._timings.stale_check, stale=True) for key in cached}
         for record in (*self._store.table(Service).values(), *self._store.table(EndpointSlice).values()):
             self._object_changed(None, record)
 
     async def run(self) -> None:
         self._store.observers.append(self._object_changed)
+        self._findings.observers.append(self._findings_changed)
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
+                    began = now()
                     await self._reconcile(tasks)
-                    later = [at - now() for at in (*self._due.values(), self._narrow_at) if at > now()]
+                    later = [at - now() for at in (*self._due.values(), self._narrow_at) if at > began]
                     await self._wakeup.wait(min(later, default=None))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             self._store.observers.remove(self._object_changed)
+            self._findings.observers.remove(self._findings_changed)
             self._status.forget(self)
 
     @asynccontextmanager
@@ -144,6 +161,10 @@ class SliceWatches:
         elif self._apart:
             self._mark()
 
+    def _findings_changed(self, old: Findings, new: Findings) -> None:
+        for key in changed_keys(old.probes, new.probes) if self._apart else ():
+            self._mark(key)
+
     def _mark(self, service: Key | None = None) -> None:
         if service is None:
             self._dirty.update(self._apart)
@@ -161,6 +182,7 @@ class SliceWatches:
             await _stop(self._originals)
             self._originals, self._next_originals = self._next_originals, None
             self._mark()
+        self._dirty.update(key for key, each in self._staleness.items() if each.is_due(now()))
         gated, pacer = self._gated, Pacer()
         for key in list(self._dirty):
             self._serve(key)
@@ -179,32 +201,44 @@ class SliceWatches:
 
     def _serve(self, key: Key) -> None:
         service = self._store.services.get(key)
+        labelled = service is not None and is_per_group(service)
         if service is None or self.ordinary.legacy:
             self._hold(key, ())
-            if service is None or not is_per_group(service):
-                self._release(key)
-            return self._note(key, served=True, needs_originals=False)
-        fault, labelled, hub_heard = "", is_per_group(service), self._group and self._group.selection.listed
-        if labelled and hub_heard:
-            parts, fault = self._from_the_hub(key)
-            if parts is not None:
-                self._hold(key, parts)
-                return self._note(key, served=True, needs_originals=False)
-        if hub_heard or not labelled:
-            patience = self._timings.hub_patience if labelled and self._store.synced else 0
-            self._due[key] = min(self._due.get(key, float("inf")), now() + patience)
+            self._due.pop(key, None)
+            self._note(key, served=True, is_done=not labelled)
+        elif not labelled:
+            self._ask_for_originals(key, patience=0)
+            self._serve_originals(key, labelled)
+        elif self._group and self._group.selection.listed:
+            self._serve_group_slice(key)
+        else:
+            self._serve_originals(key, labelled)
+
+    def _serve_group_slice(self, key: Key) -> None:
+        parts, fault = self._from_the_hub(key)
+        if parts is None or self._is_stale(key, parts):
+            self._ask_for_originals(key, self._timings.hub_patience if self._store.synced else 0)
+            self._serve_originals(key, True, fault if parts is None else "its group slice is out of date")
+            return
+        self._hold(key, parts)
+        self._note(key, served=True)
+        self._due.pop(key, None)
+        if (check_at := self._staleness[key].check_at) is not None:
+            self._due[key] = check_at
+
+    def _ask_for_originals(self, key: Key, patience: float) -> None:
+        self._due[key] = min(self._due.get(key, float("inf")), now() + patience)
+
+    def _serve_originals(self, key: Key, labelled: bool, fault: str = "") -> None:
         if not (self._originals and key in self._originals.services):
-            return self._note(key, served=False, needs_originals=True)
-        slices = (each for each in self._originals.selection.of(key) if each.key not in self._store.slices)
-        stand_ins, is_changing = (
-            list(map(stand_in_for, slices)),
-            self._need(key, True) != self._need(key, False),
-        )
+            self._note(key, served=False)
+            return
+        slices = self._originals.selection.of(key)
+        stand_ins = [stand_in_for(each) for each in slices if each.key not in self._store.slices]
         # KubeEdge may already filter the originals for the group that this node is about to join.
-        self._hold(key, stand_ins, keep_parts=is_changing)
-        if not (labelled or stand_ins or is_changing):
-            self._release(key)
-        return self._note(key, True, key in self._apart, "" if is_changing else fault)
+        is_changing = self._need(key, True) != self._need(key, False)
+        self._hold(key, stand_ins, keep_others=is_changing)
+        self._note(key, True, not (labelled or stand_ins or is_changing), "" if is_changing else fault)
 
     def _from_the_hub(self, key: Key) -> tuple[tuple[EndpointSlice, ...] | None, str]:
         """The parts of the group slice, or None. With None, also the fault, if it is one."""
@@ -223,6 +257,17 @@ class SliceWatches:
             if fault := shortfall(found.coverage, need.uid, need.tiers, need.here, need.peers - had):
                 return None, f"its group slice {fault}"
         return found.parts, ""
+
+    def _is_stale(self, key: Key, parts: tuple[EndpointSlice, ...]) -> bool:
+        found, staleness = self._findings.latest, self._staleness.get(key)
+        if staleness is None:
+            staleness = self._staleness[key] = Staleness(self._timings.stale_check)
+        results = found.results(key)
+        failing = {each for each in (*results.dead_ports, *results.gone) if not found.is_dead(each[0])}
+        staleness.observe(parts, failing, now())
+        if self._originals and key in self._originals.services:
+            staleness.compare(self._originals.selection.of(key), now())
+        return staleness.stale
 
     def _need(self, key: Key, gated: bool) -> _Need | None:
         """As things are, or as they will be when what waits at the gate has passed."""
@@ -246,23 +291,21 @@ class SliceWatches:
             return Place(self._store.node_name)
         return Place(node.name, group_of(node.labels, self._policy.group_labels), node.labels)
 
-    def _hold(self, key: Key, stand_ins: Collection[EndpointSlice], keep_parts: bool = False) -> None:
+    def _hold(self, key: Key, stand_ins: Collection[EndpointSlice], keep_others: bool = False) -> None:
         """Make these the Service's stand-ins, in one step."""
         gone = {each.key for each in self._store.slices_of(key) if is_stand_in(each.name)}
         for each in stand_ins:
             gone.discard(each.key)
             self._store.put(each)
-        for stale in () if keep_parts else gone:
+        for stale in () if keep_others else gone:
             self._store.delete(EndpointSlice, stale)
 
-    def _release(self, key: Key) -> None:
-        self._apart.pop(key, None)
-        self._wakeup()
-
-    def _note(self, key: Key, served: bool, needs_originals: bool, fault: str = "") -> None:
+    def _note(self, key: Key, served: bool, is_done: bool = False, fault: str = "") -> None:
+        """`is_done`: the Service is an ordinary one again, or is gone."""
         (self._unserved.discard if served else self._unserved.add)(key)
-        if not needs_originals:
-            self._due.pop(key, None)
+        for table in (self._apart, self._staleness, self._due) if is_done else ():
+            table.pop(key, None)
+            self._wakeup()
         advice = "so every site's endpoints are read; check that the hub runs, with the agents' scope flags"
         self._problems.set("NoGroupSlice", f"Service {'/'.join(key)}", fault and f"{fault}, {advice}")
 
@@ -284,8 +327,8 @@ class SliceWatches:
         if not wanted:
             old = self._originals, self._next_originals
             self._originals = self._next_originals = None
-            self._unserved.update(self._due)
-            for watch in old:
+            for watch in filter(None, old):
+                self._mark()
                 await _stop(watch)
         elif not self._next_originals:
             have = self._originals.services if self._originals else frozenset()

@@ -82,7 +82,8 @@ def test_labels_moves_and_a_hub_that_comes_and_goes_never_blank_or_leak(cloud, s
             feed.wait_connected().views["web"].clear()
         set_label(cloud, web, True)
         reads(2 + 3)
-        assert written(cloud).keys() == set(GROUPS.values()) and written(cloud)[""] is None
+        until_equal(lambda: set(written(cloud)), set(GROUPS.values()))
+        assert written(cloud)[""] is None
 
         cloud.put(objects.node("a1", "b"))
         a1.wait_endpoints("web", addresses("a1", "b1"))
@@ -189,3 +190,23 @@ def test_packets_and_names_are_as_before_for_every_reader_and_after_an_offline_r
         cloud.apply(objects.endpoint_slice("web", [far], labels=LABEL))
         shop.restore_uplink()
         wait_answer(clients[ours], WEB, "far")
+
+
+@pytest.mark.long
+def test_a_pod_that_is_replaced_while_the_hub_is_down_is_found_by_the_probes(cloud):
+    with Lab(cloud.netns) as lab:
+        node = lab.site("shop").node("ours")
+        client, old, new = (node.pod(name) for name in ("client", "old", "new"))
+        cloud.apply(objects.node(node, "shop"), per_group("web", WEB, scope="group"))
+        cloud.apply(objects.endpoint_slice("web", [old], labels=LABEL))
+        until_equal(lambda: written(cloud).get("shop"), {old.ip4})
+        agent = node.start_agent(*cloud.agent_flags)
+        wait_answer(client, WEB, "old")
+        assert cloud.hub.stop() == 0
+        cloud.apply(objects.endpoint_slice("web", [new], labels=LABEL))
+        old.delete()
+        wait_answer(client, WEB, "new", 60)
+        assert "its group slice is out of date" in agent.output()
+        cloud.start_hub()
+        until(lambda: "NoGroupSlice is resolved" in agent.output(), "the group slice")
+        assert who_answers(client, WEB, 80) == {"new"}

@@ -11,6 +11,7 @@ from edgeproxy.lab.waiting import wait_for
 from edgeproxy.runtime.config import Config, SourceConfig
 from edgeproxy.runtime.context import State
 from edgeproxy.sources.feed import Feed
+from edgeproxy.sources.group_slices import is_stand_in
 from edgeproxy.sources.timings import Timings
 from tests.lab.control_plane import API_URL
 
@@ -104,7 +105,7 @@ class RunningFeed:
         return {name for _, name in list(self.store.nodes)}
 
     def deleted(self):
-        return [old.name for old, new in self.changes if new is None]
+        return [old.name for old, new in self.changes if new is None and not is_stand_in(old.name)]
 
     def tables(self):
         return {kind: dict(self.store.table(kind)) for kind in KINDS}

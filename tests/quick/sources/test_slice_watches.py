@@ -8,9 +8,10 @@ from asyncio import sleep
 import pytest
 
 from edgeproxy.cluster import names
-from edgeproxy.hub.plan.group_slices import Fleet, shares
+from edgeproxy.hub.plan.group_slices import Fleet, Plan
 from edgeproxy.lab import objects
 from edgeproxy.runtime.tasks import run_together
+from edgeproxy.scope.findings import Origin, ProbeResults
 from edgeproxy.scope.policy import Policy
 from edgeproxy.sources.api.nodes import NodeWatches
 from edgeproxy.sources.api.query import Query
@@ -76,7 +77,7 @@ class Cluster(Server):
         service, namespace = (
             record_from_manifest(self.now(kind)[at]) for kind, at in (("services", 1), ("namespaces", 0))
         )
-        for group, share in shares(service, namespace, slices, fleet).items() if self.labels else ():
+        for group, share in Plan(service, namespace, fleet).follow(slices).items() if self.labels else ():
             labels = LABEL | {names.FOR_GROUP: group, names.FOR_SERVICE: "web"}
             metadata = {"name": f"for-{group}", "labels": labels}
             metadata["annotations"] = {names.GROUP_ENDPOINTS: encode(*share)}
@@ -145,6 +146,10 @@ class Cluster(Server):
             tier = view.tier_of(view.services["default", "web"].scope.tiers, view.place(node))
             by_tier.setdefault(99 if tier is None else tier, set()).add(address)
         return by_tier[min(by_tier)]
+
+    def fail_probes(self, *nodes):
+        results = ProbeResults({(node, PODS[node]): frozenset({8080}) for node in nodes})
+        self.state.findings.update_probes({("default", "web"): results}, Origin.PROBES)
 
     def slice_watches(self):
         kinds = {names.FOR_GROUP: "group", names.SERVICE_NAME: "originals"}
@@ -245,3 +250,42 @@ async def test_a_slice_that_is_really_deleted_costs_one_list_and_only_if_it_was_
         await sleep(0.1)
         assert len(cluster.times("list", "endpointslices")) == 2 and PODS["a1"] not in cluster.held()
         assert cluster.freshness.current and not cluster.slice_watches()
+
+
+async def test_a_rollout_while_the_hub_is_down_is_found_by_the_probes_and_outlasts_a_restart():
+    cluster, fresh = Cluster(), {"10.0.0.2", "10.0.1.2"}
+    cluster.per_group()
+    async with cluster.following():
+        await sleep(1)
+        cluster.put(cluster.slice_on("here", LABEL, "10.0.0.2"), cluster.slice_on("a1", LABEL, "10.0.1.2"))
+        cluster.fail_probes("here", "a1")
+        await sleep(10.1)
+        assert cluster.winners() == fresh and cluster.reasons() == {"NoGroupSlice"}
+        cluster.fail_probes()
+        await sleep(1)
+    cluster.seen.clear()
+    async with cluster.following():
+        await sleep(600)
+        assert cluster.slice_watches() == ["group", "originals"]
+        cluster.hub()
+        await sleep(1)
+        assert cluster.slice_watches() == ["group"] and not cluster.reasons()
+    assert cluster.seen and all(winners == fresh for winners, _ in cluster.seen)
+
+
+async def test_a_pod_that_only_fails_its_probes_costs_a_few_lists_and_none_if_the_hub_speaks():
+    cluster = Cluster()
+    cluster.per_group()
+    async with cluster.following():
+        await sleep(1)
+        cluster.fail_probes("a1")
+        await sleep(3000)
+        times = cluster.times("list", "endpointslices")[2:]
+        assert [round(each - times[0]) for each in times] == [0, 60, 420, 2580]
+        cluster.fail_probes("a1", "here")
+        await sleep(5)
+        cluster.put(cluster.slice_on("here", LABEL, "10.0.0.2"))
+        cluster.hub()
+        await sleep(20_000)
+        assert len(cluster.times("list", "endpointslices")) == 2 + 4
+        assert cluster.slice_watches() == ["group"] and cluster.freshness.current and not cluster.reasons()
