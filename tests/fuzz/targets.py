@@ -35,6 +35,11 @@ from edgeproxy.site.pods import judgement, statement
 from edgeproxy.site.pods import messages as pod_messages
 from edgeproxy.site.pods.exchange import Exchange, Timings
 from edgeproxy.site.probing import packets
+from edgeproxy.site.wireguard.paths import messages as path_messages
+from edgeproxy.site.wireguard.paths import packets as path_packets
+from edgeproxy.site.wireguard.paths.actions import SendProbe, Write, is_outside
+from edgeproxy.site.wireguard.paths.table import Table
+from edgeproxy.site.wireguard.paths.timings import Timings
 from edgeproxy.site.wireguard.tls import frames
 from edgeproxy.sources import decode
 from edgeproxy.sources.api.errors import BadReplyError
@@ -43,6 +48,7 @@ from edgeproxy.sources.manifests import yaml_reader  # noqa: F401 (imported here
 from edgeproxy.sources.manifests.documents import read_entries
 from edgeproxy.sources.manifests.errors import ManifestError
 from tests.quick.dns.cluster import SVC, Answering, external, headless, many_addresses, slice_of
+from tests.quick.wireguard.internet import identity
 
 TARGETS = {}  # name: (function, inputs to start from)
 
@@ -345,3 +351,52 @@ FRAMES = b"".join(
 def tls_frames(data):
     """However the stream is cut, the same messages come out, and nothing but WireGuard's."""
     assert messages_in(pieces_of(data)) == messages_in([data[1:]])
+
+
+FAR = {name: identity(name) for name in ("cloud", "a", "b")}
+NONCE = bytes(range(path_messages.NONCE_BYTES))
+PING = path_messages.Probe(path_messages.Kind.PING, FAR["b"].number, NONCE).pack()
+PATH_MESSAGES = [
+    path_messages.Offer(NONCE, False),
+    path_messages.Located(FAR["b"].number, bytes([192, 0, 2, 1]), 4795),
+    path_messages.Call(FAR["a"].number, True),
+    path_messages.Locate(FAR["a"].number),
+    path_messages.Introduce("b", FAR["b"].number, FAR["b"].public_key, True),
+    path_messages.Absent(FAR["b"].number, True),
+    path_messages.Hello(),
+]
+
+
+@target(path_packets.datagram(9, 4795, PING), b"\x45" + bytes(19) + path_packets.echo(64))
+def wireguard_packets(data):
+    """Anyone can send a probe, and any peer an echo."""
+    for datagram in (data, path_packets.after_ipv4_header(data)):
+        if found := path_packets.read_datagram(datagram, 4795):
+            assert found[0].pack() == datagram[8:]
+    assert not (path_packets.is_answer(data) and path_packets.answer_to(data))
+    assert len(path_packets.answer_to(data) or b"") <= len(data)
+
+
+@target(b"||".join([*map(path_messages.pack, PATH_MESSAGES), PING]), *map(path_messages.pack, PATH_MESSAGES))
+def wireguard_messages(data):
+    """Whatever a peer or a rendezvous says, a node does little, adds no entry and aims nothing at itself."""
+    for own in ("a", "cloud"):
+        table = Table(FAR[own], [("cloud", 4795)], {}, {}, lambda _: (), lambda _: NONCE, Timings())
+        peers = {name: each for name, each in FAR.items() if name != own}
+        table.resolved(0, ["192.0.2.9"], 0)
+        table.follow(peers, {}, (), 0)
+        table.tick(0)
+        table.answered(FAR["cloud"].number, 28, 0)
+        table.take()
+        for piece in data.split(b"||")[:16]:
+            if probe := path_messages.read_probe(piece):
+                table.probed(probe, ("192.0.2.2", 9), 0)
+            for sender in peers.values() if (message := path_messages.read(piece)) else ():
+                table.caller_in(sender.number, message)
+                table.receive(sender.number, message, 0)
+            table.tick(0)
+            actions = table.take()
+            assert len(actions) < 32 and table.paths.keys() == peers.keys()
+            assert all(is_outside(each.to) for each in actions if isinstance(each, SendProbe))
+            ends = (each.endpoint[0] for each in actions if isinstance(each, Write) and each.endpoint)
+            assert not any(each.startswith(("127.", "248.")) for each in ends)

@@ -25,7 +25,9 @@ def test_the_kernel_carries_relayed_and_punched_paths_and_needs_no_agent(lab):
         sites.answers(flow, b, size=50_000)
 
         apart = f"ip saddr {a.site.public_address()} ip daddr {b.site.public_address()} drop;"
-        lab.router.nft(f"table ip apart {{ chain forward {{ type filter hook forward priority 0; {apart} }}; }}")
+        lab.router.nft(
+            f"table ip apart {{ chain forward {{ type filter hook forward priority 0; {apart} }}; }}"
+        )
         sites.answers(flow, b, 30)
         assert path_of(a, b).path == "relayed"
 

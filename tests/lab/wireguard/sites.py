@@ -72,7 +72,9 @@ def wireguard_go_of(node):
     """The id of the process that runs in this node's network namespace."""
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if (process / "comm").read_text() == "wireguard-go\n" and (process / "ns/net").samefile(node.path):
+            if (process / "comm").read_text() == "wireguard-go\n" and (process / "ns/net").samefile(
+                node.path
+            ):
                 return int(process.name)
     return None
 

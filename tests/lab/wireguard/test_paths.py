@@ -64,7 +64,11 @@ class TestOneRendezvous:
         assert path_of(c, cloud).path == "direct"
 
     def test_the_rendezvous_sees_only_ciphertext(self, sites):
-        with captured(sites.cloud) as between, captured(sites.b) as there, sites.flow(sites.c, sites.b) as flow:
+        with (
+            captured(sites.cloud) as between,
+            captured(sites.b) as there,
+            sites.flow(sites.c, sites.b) as flow,
+        ):
             sites.answers(flow, sites.b)
         assert any(b"pod-b" in packet for packet in there)
         assert any(map(is_forwarded, between)) and not any(b"pod-b" in packet for packet in between)
@@ -77,7 +81,12 @@ class TestOneRendezvous:
 
     def test_a_node_has_only_the_peers_that_it_calls_or_that_call_it(self, sites):
         peers = {node.name: {peer.name for peer in wireguard_of(node).peers} for node in sites.agents}
-        assert peers == {"cloud": {*"abc"}, "a": {"b", "cloud"}, "b": {"a", "c", "cloud"}, "c": {"b", "cloud"}}
+        assert peers == {
+            "cloud": {*"abc"},
+            "a": {"b", "cloud"},
+            "b": {"a", "c", "cloud"},
+            "c": {"b", "cloud"},
+        }
 
     def test_what_a_stranger_sends_to_the_port_changes_nothing(self, sites):
         cloud = sites.cloud
@@ -151,14 +160,20 @@ class TestOneRendezvous:
         assert not any(map(is_forwarded, packets))
 
     @pytest.mark.long
-    @pytest.mark.parametrize(("client", "uplink", "mtu"), [("a", 1400, 1312), ("c", 1400, 1248), ("c", 1280, 1136)])
-    def test_full_size_echoes_find_an_uplink_that_silently_drops_large_packets(self, sites, client, uplink, mtu):
+    @pytest.mark.parametrize(
+        ("client", "uplink", "mtu"), [("a", 1400, 1312), ("c", 1400, 1248), ("c", 1280, 1136)]
+    )
+    def test_full_size_echoes_find_an_uplink_that_silently_drops_large_packets(
+        self, sites, client, uplink, mtu
+    ):
         client = getattr(sites, client)
         with sites.flow(client, sites.b) as flow:
             sites.answers(flow, sites.b)
             client.site.narrow_uplink(uplink, icmp=False)
             print("narrow", round(sites.answers(flow, sites.b, 30, size=500_000), 1))
-            wait_equal(lambda: sites.answers(flow, sites.b, 30, size=5000) and path_of(client, sites.b).mtu, mtu)
+            wait_equal(
+                lambda: sites.answers(flow, sites.b, 30, size=5000) and path_of(client, sites.b).mtu, mtu
+            )
 
     @pytest.mark.long
     def test_a_lossy_link_breaks_no_path(self, sites):
@@ -256,7 +271,9 @@ def test_a_rendezvous_by_host_name_is_found_late_after_a_move_and_with_no_name_s
 
     hosts.write_text("203.0.113.99 vpn.example\n")
     cloud.ip("address add 203.0.113.99/24 dev eth0")
-    lab.router.nft(f"table ip moved {{ chain f {{ type filter hook forward priority 0; ip daddr {cloud.ip4} drop; }}; }}")
+    lab.router.nft(
+        f"table ip moved {{ chain f {{ type filter hook forward priority 0; ip daddr {cloud.ip4} drop; }}; }}"
+    )
     is_reached_at("203.0.113.99")
 
     hosts.write_text("")
@@ -298,7 +315,10 @@ def test_an_idle_node_costs_under_5_mb_a_day():
         time.sleep(30)
         before = {key: node.site.uplink_bytes() for key, node in nodes.items()}
         time.sleep(seconds)
-        daily = {key: (node.site.uplink_bytes() - before[key]) * 86400 / seconds / 1e6 for key, node in nodes.items()}
+        daily = {
+            key: (node.site.uplink_bytes() - before[key]) * 86400 / seconds / 1e6
+            for key, node in nodes.items()
+        }
         print(daily)
         assert all(wireguard_of(node).rendezvous[0].path == way for (_, way), node in nodes.items())
         assert all(1 < each < 5 for each in daily.values()), daily

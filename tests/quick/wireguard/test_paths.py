@@ -310,6 +310,10 @@ class TestProbes:
         assert len(b.table.take()) < 100
         b.table.tick(net.now + 1)
         assert sum(isinstance(each, SendProbe) for each in b.table.take()) == MAX_CANDIDATES
+        for nonce in range(1000):
+            b.table.receive(a.own.number, Offer(nonce.to_bytes(12), False), net.now + 1)
+            b.table.tick(net.now + 1)
+        assert len(b.table.take()) < 30
 
     @pytest.mark.parametrize(
         "address", ["127.0.0.1", "249.0.0.7", "248.1.1.1", "224.0.0.1", "::1", "::ffff:7f00:1"]

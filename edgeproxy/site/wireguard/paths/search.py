@@ -20,7 +20,7 @@ from edgeproxy.site.wireguard.paths.actions import Say, SendProbe, Surroundings,
 from edgeproxy.site.wireguard.paths.messages import NONCE_BYTES, Endpoint, Kind, Locate, Offer, Probe
 
 MAX_GIVEN, MAX_CANDIDATES = 5, 8
-_MAX_PONGS = 64
+_MAX_PONGS, _MAX_NONCES = 64, 3  # So that no peer can have this node send without end.
 _OPENING_HOPS = (2, 3, 4)  # Two get past the site's router, and later searches allow for more NATs than one.
 
 
@@ -45,6 +45,7 @@ class Search:
         self._nonce, self._theirs = around.random(NONCE_BYTES), b""
         self._peer_has_ours, self._owes_offer, self._pongs = False, False, 0
         self._early_ping: Endpoint | None = None
+        self._nonces = 0
 
     @property
     def due(self) -> float:
@@ -62,7 +63,8 @@ class Search:
     def offered(self, offer: Offer, now: float) -> None:
         self._peer_has_ours = offer.has_yours
         self._owes_offer |= not offer.has_yours
-        if offer.nonce != self._theirs:
+        if offer.nonce != self._theirs and self._nonces < _MAX_NONCES:
+            self._nonces += 1
             self._theirs, self._owes_offer, self._next_try = offer.nonce, True, now
             if self._early_ping:
                 self._send(Kind.PONG, self._early_ping)
