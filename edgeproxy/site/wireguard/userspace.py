@@ -27,6 +27,9 @@ TUN_MISSING, PROGRAM_MISSING, NO_RUN_FOLDER = (
     "WireGuardGoMissing",
     "WireGuardGoNoFolder",
 )
+# It has no limit of its own, and keeps 64 KiB for each packet that waits. Starting it again costs a handshake,
+# where the pod's limit would cost the node its DNS too.
+MAX_RESIDENT_BYTES = 128 << 20
 
 _TUN = "/dev/net/tun"
 _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN = 0x400454CA, 0x400454CB, 1  # linux/if_tun.h
@@ -68,6 +71,9 @@ class UserspaceDevice:
         self._ask(["set=1", *settings])
 
     def read(self) -> dict[str, Reading]:
+        if any(_resident_bytes(child) > MAX_RESIDENT_BYTES for child in _children):
+            self._kill()
+            raise OSError(f"wireguard-go held over {MAX_RESIDENT_BYTES >> 20} MiB")
         peers: dict[str, dict[str, str]] = {}
         fields: dict[str, str] = {}
         for line in self._ask(["get=1"]):
@@ -111,6 +117,12 @@ class UserspaceDevice:
         while _children:
             with _children.pop() as child:
                 child.kill()
+
+
+def _resident_bytes(child: subprocess.Popen[bytes]) -> int:
+    if child.poll() is not None:
+        return 0
+    return int(Path(f"/proc/{child.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _reading(fields: dict[str, str], now: float) -> Reading:

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -15,6 +15,7 @@ from edgeproxy.lab.nat import NatSite
 from edgeproxy.lab.network import Lab, Site
 from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.site.wireguard import device, userspace
 from edgeproxy.site.wireguard.paths.messages import PROBE_MAGIC
 from tests.lab.loss import lossy
 from tests.lab.site.group import problems_of, wait_until_ready
@@ -297,6 +298,17 @@ def test_a_port_that_is_taken_is_reported_and_used_once_free(lab):
         assert f"UDP port {PORT}" in message
     sites.wait_until_introduced(a)
     assert not problems_of(a, "WireGuardPortTaken")
+
+
+def test_a_wireguard_go_that_holds_too_much_is_ended(lab, monkeypatch):
+    node = lab.site("shop").node("a")
+    with node.entered(), closing(device.open_device(lab.folder, os.urandom(32), PORT)) as wireguard:
+        assert wireguard.read() == {} and wireguard_go_of(node)
+        assert (lab.folder / userspace.SOCKET_NAME).stat().st_mode & 0o077 == 0
+        monkeypatch.setattr(userspace, "MAX_RESIDENT_BYTES", 1 << 20)
+        with pytest.raises(OSError, match="held over 1 MiB"):
+            wireguard.read()
+        assert not wireguard_go_of(node)
 
 
 @pytest.mark.long
