@@ -31,21 +31,21 @@ from tests.lab.wireguard.sites import (
 from tests.lab.wireguard.world import PORT
 
 
-class TestOneRendezvous:
+@pytest.fixture(scope="class")
+def sites():
     """`a` and `b` keep ports, behind routers with no firewall of their own. `c` has random ports."""
+    with Lab() as lab:
+        sites = Sites(lab)
+        sites.a, sites.b = (sites.behind_nat(name, accepts_input=True) for name in "ab")
+        sites.c = sites.behind_nat("c", random_ports=True)
+        sites.c.sysctl({"net.ipv4.icmp_echo_ignore_all": 1})
+        sites.serve(sites.cloud, sites.b)
+        sites.start()
+        sites.wait_until_introduced()
+        yield sites
 
-    @pytest.fixture(scope="class")
-    def sites(self):
-        with Lab() as lab:
-            sites = Sites(lab)
-            sites.a, sites.b = (sites.behind_nat(name, accepts_input=True) for name in "ab")
-            sites.c = sites.behind_nat("c", random_ports=True)
-            sites.c.sysctl({"net.ipv4.icmp_echo_ignore_all": 1})
-            sites.serve(sites.cloud, sites.b)
-            sites.start()
-            sites.wait_until_introduced()
-            yield sites
 
+class TestOneRendezvous:
     def test_the_first_connection_is_prompt_and_survives_the_change_to_a_direct_path(self, sites):
         a, b = sites.a, sites.b
         assert (path_of(a, b).path, path_of(a, b).rendezvous) == ("relayed", "cloud")
