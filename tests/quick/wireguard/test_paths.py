@@ -198,7 +198,7 @@ def test_the_mtu_follows_the_uplink_down_and_up(nat, uplink, mtu):
     _, a, b = pair(nat, nat)
     a.keep_pinging(b, 6, size=1400)
     b.mtu = uplink
-    assert a.keep_pinging(b, 30, size=1400) < 18
+    assert a.keep_pinging(b, 30, size=1400) < 12
     assert (a.path_to(b).mtu, b.path_to(a).mtu) == (mtu, mtu)
     b.mtu = 1500
     assert a.keep_pinging(b, 320, 0.5, size=1400) < 0.6

@@ -37,16 +37,17 @@ class Sizes:
         self.due = NEVER
 
     def check(self, now: float) -> None:
-        """Begin a round, unless there has just been one."""
+        """Begin a round. After a recent one it waits, since a sender that has stalled may not ask again."""
         timings = self._around.timings
-        if self.due == NEVER and now >= self._checked_at + timings.size_check:
+        if self.due == NEVER:
+            now = max(now, self._checked_at + timings.size_check)
             self._target = FULL_SIZE if now >= self._raised_at + timings.size_raise else self.mtu
             self._checked_at, self.due, self._tries, self._answers = now, now, 0, []
 
     def answered(self, size: int) -> None:
         if size in SIZES:
             self.mtu = max(self.mtu, size)
-            if self.due != NEVER and len(self._answers) < _TRIES * len(SIZES):
+            if self.due != NEVER and self._tries and len(self._answers) < _TRIES * len(SIZES):
                 self._answers.append(size)
                 if size >= self._target:
                     self._end()

@@ -21,12 +21,12 @@ class Timings(Struct, frozen=True):
     client_silence: float = 40  # Over the 25 s keepalive that a node's device sends without its agent.
 
     search: float = 4  # How long one search for a direct path lasts.
-    search_again: float = 60  # After one that found nothing. It doubles.
-    max_search_again: float = 600
+    search_again: float = 15  # After one that found nothing. It doubles.
+    max_search_again: float = 150
     mute: float = 1  # How long a peer's relayed packets are dropped, when its path becomes direct.
 
     size_try: float = 0.25
-    size_check: float = 10  # While large packets flow, between checks that they still fit.
+    size_check: float = 4  # While large packets flow, between checks that they still fit.
     size_raise: float = 300  # Likewise, between tries of larger ones.
 
     read_busy: float = 1  # Between readings of the device, for each 200 peers.
