@@ -207,7 +207,12 @@ def test_each_fault_costs_under_20_s_and_no_connection(lab, family):
     sites.wait_until_introduced()
 
     def relay():
-        return next(each for each in sites.rendezvous if each.name == path_of(c, b).rendezvous)
+        name = wait_for(lambda: path_of(c, b).rendezvous, "an echo to come back")
+        return next(each for each in sites.rendezvous if each.name == name)
+
+    def all_on_udp():
+        links = (link for node in (a, b, c) for link in wireguard_of(node).rendezvous)
+        return {link.path for link in links} == {"udp"}
 
     with sites.flow(a, b) as direct, sites.flow(c, b) as relayed:
 
@@ -218,6 +223,7 @@ def test_each_fault_costs_under_20_s_and_no_connection(lab, family):
             for flow in (direct, relayed):
                 sites.answers(flow, b)
 
+        wait_for(all_on_udp, "every path to a rendezvous")
         sites.answers(relayed, b)
         sites.wait_for_path(a, b, direct, "direct", "punched")
         b.site.change_address()
@@ -232,7 +238,7 @@ def test_each_fault_costs_under_20_s_and_no_connection(lab, family):
         c.site.change_address()
         survives("the client's NAT has a new address")
         lost.replug()
-        wait_equal(lambda: [each.path for each in wireguard_of(c).rendezvous], ["udp", "udp"], 30)
+        wait_for(all_on_udp, "the lost rendezvous to be used again", 30)
 
 
 @pytest.mark.long
@@ -324,7 +330,7 @@ def test_an_idle_node_costs_under_5_mb_a_day():
             sites.serve(*sites.backends)
             sites.start()
             sites.wait_until_introduced()
-        time.sleep(30)
+        time.sleep(130)  # Until the tries of UDP have become rare.
         before = {key: node.site.uplink_bytes() for key, node in nodes.items()}
         time.sleep(seconds)
         daily = {

@@ -6,7 +6,7 @@ class Timings(Struct, frozen=True):
 
     # Between echoes to a rendezvous. They are most of an idle node's bytes, and TLS doubles their size.
     # Under 10 s, WireGuard adds no keepalives of its own.
-    keepalive: float = 6
+    keepalive: float = 8
     keepalive_over_tls: float = 9.5
     echo: float = 2  # Between echoes on a path with traffic.
     retry: float = 0.5  # For an echo or a message that has no answer.
