@@ -2,6 +2,7 @@
 
 import pytest
 
+from edgeproxy.lab.waiting import wait_equal
 from edgeproxy.site.wireguard import device
 from tests.lab.site.group import links_of
 from tests.lab.wireguard.sites import Sites, captured, is_forwarded, path_of, wireguard_go_of, wireguard_of
@@ -29,7 +30,7 @@ def test_the_kernel_carries_relayed_and_punched_paths_and_needs_no_agent(lab):
             f"table ip apart {{ chain forward {{ type filter hook forward priority 0; {apart} }}; }}"
         )
         sites.answers(flow, b, 30)
-        assert path_of(a, b).path == "relayed"
+        wait_equal(lambda: path_of(a, b).path, "relayed")
 
         for agent in sites.agents.values():
             agent.kill()

@@ -1,6 +1,7 @@
 """The kernel's WireGuard, by generic netlink (linux/wireguard.h). Every call blocks.
 
-The messages are packed here, because pyroute2's classes for them come only with the whole library.
+The messages are packed here, because a rendezvous reads a thousand peers every few seconds, and pyroute2's
+classes are too slow for that. docs/architecture.md has the figures.
 """
 
 import socket

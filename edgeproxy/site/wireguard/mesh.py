@@ -12,8 +12,8 @@ import asyncio
 import logging
 import os
 from binascii import a2b_base64
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -164,40 +164,30 @@ class Mesh:
 
     async def _serve(self) -> None:
         """Until the device fails, or this node has another number."""
-        own, loop = self._directory.own, asyncio.get_running_loop()
+        own = self._directory.own
         assert own
         with ExitStack() as undo:
             device = await in_thread(self._open, undo)
-            undo.callback(self._forget_device)
             link, self._mtus = await in_thread(lambda: (routes.link_index(), routes.read_mtus()))
             table = self._new_table(own, await in_thread(device.read))
             await self._keep_routes(link, own, self._mtus)
             wire = undo.enter_context(closing(Wire(own, self._port, self._timings.echo, self._wake)))
-            died = loop.create_future()
-            if (lifeline := device.lifeline) is not None:
-
-                def on_death() -> None:
-                    loop.remove_reader(lifeline)
-                    died.set_result(None)
-                    self._wake()
-
-                loop.add_reader(lifeline, on_death)
-                undo.callback(loop.remove_reader, lifeline)
+            wire.follow_host()
+            died = undo.enter_context(_watching(device.lifeline, self._wake))
+            undo.callback(self._forget_device)
             self._device, self._table, self._stale = device, table, True
             self._set_fault(None)
             self._tell_observers()
-            opened_at = tended_at = _now()
-            wire.follow_host()
+            mend_at = _now() + self._timings.read_idle
             while self._directory.own == own:
-                if died.done():
+                if died.is_set():
                     raise OSError("wireguard-go has ended")
                 await self._step(device, table, wire)
-                is_due = _now() >= tended_at + self._timings.read_idle
-                if is_due or table.mtus != self._mtus:
-                    tended_at = _now()
+                if is_due := _now() >= mend_at:
+                    mend_at, self._failures = _now() + self._timings.read_idle, 0
                     wire.follow_host()
+                if is_due or table.mtus != self._mtus:
                     await self._keep_routes(link, own, dict(table.mtus))
-                    self._failures *= tended_at < opened_at + self._timings.read_idle
                 await self._wake.wait(max(0.001, min(table.due, table.next_reading()) - _now()))
 
     def _open(self, undo: ExitStack) -> Device:
@@ -223,12 +213,10 @@ class Mesh:
 
     async def _step(self, device: Device, table: Table, wire: Wire) -> None:
         events = wire.take()
-        if table.paths and _now() >= table.next_reading(any(isinstance(each, Heard) for each in events)):
+        if _now() >= table.next_reading(any(isinstance(each, Heard) for each in events)):
             self._readings = await in_thread(device.read)
             if not table.observe(self._readings, _now()):
                 raise OSError("another program has removed some of its peers")
-        elif not table.paths:
-            table.observe({}, _now())
         for event in events:
             if isinstance(event, Heard) and (caller := table.caller_in(*event)):
                 self._directory.introduce(caller)
@@ -279,6 +267,23 @@ class Mesh:
     def _tell_observers(self) -> None:
         for observer in self.observers:
             observer()
+
+
+@contextmanager
+def _watching(lifeline: int | None, wake: Wakeup) -> Iterator[asyncio.Event]:
+    """The event is set when the device dies."""
+    loop, died = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_death(descriptor: int) -> None:
+        loop.remove_reader(descriptor)
+        died.set()
+        wake()
+
+    with ExitStack() as undo:
+        if lifeline is not None:
+            loop.add_reader(lifeline, on_death, lifeline)
+            undo.callback(loop.remove_reader, lifeline)
+        yield died
 
 
 def _deliver(event: Event, table: Table, now: float) -> None:

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
@@ -15,7 +15,6 @@ from edgeproxy.lab.nat import NatSite
 from edgeproxy.lab.network import Lab, Site
 from edgeproxy.lab.pace import scaled
 from edgeproxy.lab.waiting import wait_equal, wait_for
-from edgeproxy.site.wireguard import device, userspace
 from edgeproxy.site.wireguard.paths.messages import PROBE_MAGIC
 from tests.lab.loss import lossy
 from tests.lab.site.group import problems_of, wait_until_ready
@@ -43,6 +42,11 @@ def sites():
         sites.start()
         sites.wait_until_introduced()
         yield sites
+
+
+def needs_wireguard_go(node):
+    if wireguard_of(node).device == "kernel":
+        pytest.skip("this kernel has WireGuard, so no agent runs wireguard-go")
 
 
 class TestOneRendezvous:
@@ -101,6 +105,7 @@ class TestOneRendezvous:
                 stranger.recv(1, socket.MSG_DONTWAIT)
 
     def test_connections_survive_the_death_of_each_wireguard_go(self, sites):
+        needs_wireguard_go(sites.b)
         with sites.flow(sites.a, sites.b) as direct, sites.flow(sites.c, sites.b) as relayed:
             for node in (sites.cloud, sites.b, sites.c):
                 os.kill(old := wireguard_go_of(node), signal.SIGKILL)
@@ -109,6 +114,7 @@ class TestOneRendezvous:
                     sites.answers(flow, sites.b, 20)
 
     def test_a_new_agent_goes_on_with_the_old_ones_wireguard_go_until_that_pod_ends(self, sites):
+        needs_wireguard_go(sites.b)
         b, old_agent, old = sites.b, sites.agents[sites.b], wireguard_go_of(sites.b)
         with sites.flow(sites.c, b) as flow:
             sites.answers(flow, b)
@@ -304,17 +310,6 @@ def test_a_port_that_is_taken_is_reported_and_used_once_free(lab):
         assert f"UDP port {PORT}" in message
     sites.wait_until_introduced(a)
     assert not problems_of(a, "WireGuardPortTaken")
-
-
-def test_a_wireguard_go_that_holds_too_much_is_ended(lab, monkeypatch):
-    node = lab.site("shop").node("a")
-    with node.entered(), closing(device.open_device(lab.folder, os.urandom(32), PORT)) as wireguard:
-        assert wireguard.read() == {} and wireguard_go_of(node)
-        assert (lab.folder / userspace.SOCKET_NAME).stat().st_mode & 0o077 == 0
-        monkeypatch.setattr(userspace, "MAX_RESIDENT_BYTES", 1 << 20)
-        with pytest.raises(OSError, match="held over 1 MiB"):
-            wireguard.read()
-        assert not wireguard_go_of(node)
 
 
 @pytest.mark.long

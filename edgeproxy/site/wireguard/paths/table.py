@@ -101,6 +101,7 @@ class Table:
         self, peers: Mapping[str, Identity], lan: Mapping[str, str], callers: Collection[str], now: float
     ) -> None:
         """`lan` has the addresses of the group's members. `callers` are peers only because they called."""
+        peers = {name: peer for name, peer in peers.items() if peer.public_key != MUTE_KEY}
         for name in [name for name, path in self.paths.items() if peers.get(name) != path.peer]:
             self._drop(self.paths[name])
         for key in self._earlier.keys() - {peer.public_key for peer in peers.values()}:
