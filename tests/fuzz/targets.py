@@ -39,7 +39,7 @@ from edgeproxy.site.wireguard.paths import messages as path_messages
 from edgeproxy.site.wireguard.paths import packets as path_packets
 from edgeproxy.site.wireguard.paths.actions import SendProbe, Write, is_outside
 from edgeproxy.site.wireguard.paths.table import Table
-from edgeproxy.site.wireguard.paths.timings import Timings
+from edgeproxy.site.wireguard.paths.timings import Timings as PathTimings
 from edgeproxy.site.wireguard.tls import frames
 from edgeproxy.sources import decode
 from edgeproxy.sources.api.errors import BadReplyError
@@ -381,7 +381,7 @@ def wireguard_packets(data):
 def wireguard_messages(data):
     """Whatever a peer or a rendezvous says, a node does little, adds no entry and aims nothing at itself."""
     for own in ("a", "cloud"):
-        table = Table(FAR[own], [("cloud", 4795)], {}, {}, lambda _: (), lambda _: NONCE, Timings())
+        table = Table(FAR[own], [("cloud", 4795)], {}, {}, lambda _: (), lambda _: NONCE, PathTimings())
         peers = {name: each for name, each in FAR.items() if name != own}
         table.resolved(0, ["192.0.2.9"], 0)
         table.follow(peers, {}, (), 0)

@@ -27,8 +27,8 @@ TUN_MISSING, PROGRAM_MISSING, NO_RUN_FOLDER = (
     "WireGuardGoMissing",
     "WireGuardGoNoFolder",
 )
-# It has no limit of its own, and keeps 64 KiB for each packet that waits. Starting it again costs a handshake,
-# where the pod's limit would cost the node its DNS too.
+# It has no limit of its own, and keeps 64 KiB for each packet that waits. Starting it again costs a
+# handshake, where the pod's limit would cost the node its DNS too.
 MAX_RESIDENT_BYTES = 128 << 20
 
 _TUN = "/dev/net/tun"
