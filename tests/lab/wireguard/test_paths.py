@@ -237,7 +237,8 @@ def test_each_fault_costs_under_20_s_and_no_connection(lab, family):
         sites.wait_for_path(a, b, direct, "direct", "punched")
         (lost := relay()).unplug()
         survives("one of two rendezvous is lost")
-        assert (left := relay()) is not lost
+        left = relay()
+        assert left is not lost
         sites.agents[left].kill()
         sites.start(left)
         survives("the only rendezvous restarts")
