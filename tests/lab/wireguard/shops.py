@@ -80,7 +80,7 @@ def plaintext_at(site):
 
 def on_host(world, node, port):
     """A Service whose endpoint is on the node's own network."""
-    service = world.service()
+    service = world.service(ports=objects.ports(port))
     for family in (4, 6):
         endpoint = {"addresses": [node.address(family)], "nodeName": node.name}
         world.source.apply(
