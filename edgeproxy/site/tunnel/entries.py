@@ -11,7 +11,7 @@ from edgeproxy.cluster.records import family_of, socket_family
 
 OWNER = 93  # The `protocol` of our routes and rules. It is unassigned in linux/rtnetlink.h.
 FIRST_TABLE = 47_930_000  # It has the routes to tunnel addresses. Each hop's table follows, by its id.
-LOCAL_TABLE = 255
+MAIN_TABLE, LOCAL_TABLE = 254, 255
 
 # linux/socket.h, rtnetlink.h, neighbour.h and fib_rules.h
 BRIDGE = 7

@@ -21,10 +21,18 @@ from msgspec import Struct
 
 from edgeproxy.cluster.records import Family, family_of, socket_family
 from edgeproxy.dataplane.marks import Marks
-from edgeproxy.dataplane.model import FAR_LINK, FAR_PORT, FAR_RANGES, HOP_LINK, HOP_PORT, TUNNEL_RANGES
+from edgeproxy.dataplane.model import (
+    FAR_LINK,
+    FAR_PORT,
+    FAR_RANGES,
+    HOP_LINK,
+    HOP_PORT,
+    TUNNEL_RANGES,
+    WIREGUARD_RANGES,
+)
 from edgeproxy.site.members import Member
 from edgeproxy.site.tunnel import entries
-from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, Entry, Rule
+from edgeproxy.site.tunnel.entries import FIRST_TABLE, GO_TO, INVERT, MAIN_TABLE, Entry, Rule
 from edgeproxy.site.tunnel.priorities import COUNT
 
 RELAY_LINK = "edgeproxy-relay"
@@ -128,6 +136,9 @@ def _routing(layout: Layout, link: int, family: Family, first: int, by_port: boo
         yield jump(ip_proto=_UDP, dport_range=f"{layout.port}:{layout.port}")
     # A UDP server on the host network replies from the route's source, and was asked at the Node's address.
     source = next((each for each in layout.node_addresses if family_of(each) == family), None)
+    for inside in WIREGUARD_RANGES if layout.far and family == 4 else ():  # A VPN's table would take these.
+        start, _, bits = inside.partition("/")
+        yield Rule(domain, last, table=MAIN_TABLE, dst=start, dst_len=int(bits))
     if layout.far:  # The kernel holds the reply to a new caller until its neighbour entry is there.
         yield entries.link_route(FIRST_TABLE, link, network, source, int(length))
     for remote in layout.remotes.values():

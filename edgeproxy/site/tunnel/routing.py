@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from edgeproxy.dataplane.model import MAX_HOP_ID
+from edgeproxy.dataplane.model import MAX_HOP_ID, WIREGUARD_RANGES
 from edgeproxy.host.netlink import (
     ADDRESS,
     NEIGHBOUR,
@@ -19,6 +19,7 @@ from edgeproxy.host.netlink import (
     unpack,
 )
 from edgeproxy.host.rtnetlink import decode, encode
+from edgeproxy.site.ip import unpacked
 from edgeproxy.site.tunnel import entries
 from edgeproxy.site.tunnel.entries import (
     BRIDGE,
@@ -39,6 +40,7 @@ _OUR_FLAGS = {NEIGHBOUR: entries.SELF, ROUTE: entries.ONLINK, RULE: entries.INVE
 
 # Other programs' entries may be thousands, so they are told from ours without being decoded.
 _FRA_GOTO, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK, _FRA_PROTOCOL = 4, 6, 10, 15, 16, 21
+_FRA_DST = 1
 _CLONED = 0x200  # The copy of a route in which the kernel notes a path's MTU.
 
 
@@ -127,7 +129,8 @@ def _is_our_rule(body: bytes) -> bool:
         return attributes[_FRA_PROTOCOL][0] == OWNER
     rule = read_foreign_rule(body)
     jumps_ours = read_u32(attributes, _FRA_GOTO) == min(rule.priority, USUAL) + COUNT - 1
-    return jumps_ours or 0 <= rule.table - FIRST_TABLE <= MAX_HOP_ID
+    to = f"{unpacked(attributes[_FRA_DST])}/{body[1]}" if _FRA_DST in attributes else ""
+    return jumps_ours or to in WIREGUARD_RANGES or 0 <= rule.table - FIRST_TABLE <= MAX_HOP_ID
 
 
 def _without_source(entry: Entry) -> Entry:

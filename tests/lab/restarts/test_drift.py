@@ -20,7 +20,7 @@ from edgeproxy.dataplane.model import (
 from edgeproxy.lab.lookups import lookup
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_equal, wait_for
-from edgeproxy.scope.findings import HopRules
+from edgeproxy.scope.findings import FarRules, HopRules, Opening
 from tests.lab.services.world import BRIEF, reaches
 
 
@@ -102,7 +102,12 @@ def write_every_kind_of_rule(backend, family):
         DnsListener(Vip(family, f"{net}5{tracked:d}", "udp", 53), 253, tracked, False, ("cni0",))
         for tracked in (True, False)
     )
-    hops = HopRules(("240.0.0.1", "fd65:6467:6570::1"), (f"{net}9",), (1, 2))
+    openings = (Opening("tcp", f"{net}7", 80, f"{net}8"), Opening("udp", f"{net}8", 80, only_members=True))
+    members = ("254.0.0.2", "fd65:6467:6570:1::2")
+    far = FarRules(
+        ("254.0.0.1", "fd65:6467:6570:1::1"), openings, (479,), (4795,), True, members, ((2, 1198),)
+    )
+    hops = HopRules(("240.0.0.1", "fd65:6467:6570::1"), (f"{net}9",), (1, 2), far)
     backend.write_host_rules(HostRules(DnsRules(listeners, ("eth*",)), (31000,), True, hops))
 
 

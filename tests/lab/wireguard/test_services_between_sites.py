@@ -143,6 +143,7 @@ class TestThreeSites:
             for family in (4, 6):
                 source = far_address(peer, family)
                 rule = f"from {source} table {table} priority 30"
+                peer.ip(f"address add {source} dev lo")
                 peer.run("ip", f"-{family}", "rule", "add", *rule.split())
                 closed = [(host.address(family), 2222) for host in (printer, node, pod)]
                 closed += [(each.address(family), POD_PORT) for each in (unlisted, headless)]
@@ -150,7 +151,10 @@ class TestThreeSites:
                 for (address, port), protocol in product(closed, ("tcp", "udp")):
                     with Flow(peer, address, port, protocol, source) as flow:
                         flow.ask(0.001)
+                with Flow(peer, pod.address(family), POD_PORT, "tcp", source) as flow:
+                    assert flow.ask(10) == (pod.name, source)
                 peer.run("ip", f"-{family}", "rule", "delete", *rule.split())
+                peer.ip(f"address delete {source}/{32 if family == 4 else 128} dev lo")
             for protocol in ("tcp", "udp"):
                 ask(peer, identity(node).end, 2222, protocol, 0.001)
             converses((peer, shops.services[node].ip4, 80, "udp"), pod.name)  # It follows them all.
@@ -196,7 +200,7 @@ class TestThreeSites:
             for node in shops.nodes:
                 node.ip(damage)
                 for flow in flows:
-                    flow.socket.send(b"\n")
+                    flow.ask(0.001)
             for flow in flows:
                 flow.socket.close()
             shops.wait_until_served()
@@ -341,7 +345,12 @@ def test_services_pass_a_firewall(world, name):
 def test_services_pass_other_programs_marks_and_rules(world):
     shops = Shops(world)
     world.start()
-    for program in (other.cilium, other.calico, other.docker, other.tailscale, other.netbird, other.mwan3):
+    for node in shops.nodes:  # The lab's VPNs lead nowhere, so WireGuard's own packets go around them.
+        node.ip(
+            *(f"rule add to {each} table main priority 20" for each in ("203.0.113.0/24", "198.18.0.0/16"))
+        )
+    for name, program in other.PROGRAMS.items():
         with other.running(shops.nodes, program):
-            shops.wait_until_served()
+            print(name)
+            shops.wait_until_served(seconds=10)
     assert shops.plaintext() == {}
