@@ -6,7 +6,7 @@ from edgeproxy.admin.doctor.evidence import AgentEvidence, HostEvidence
 from edgeproxy.admin.doctor.findings import Result, Results
 from edgeproxy.dataplane.iptables import accepts
 from edgeproxy.dataplane.iptables.host_rules import ACCEPT_CHAIN
-from edgeproxy.dataplane.model import HOP_LINK
+from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK, WIREGUARD_LINK
 
 _EDGEMESH_RULE = re.compile(r"^-A (KUBE-(?:PORTALS|NODEPORT)-(?:CONTAINER|HOST|NON-LOCAL)) ", re.MULTILINE)
 # From release 28, Docker shuts its bridges to other links: in the filter table, and in the raw one.
@@ -17,8 +17,7 @@ _DOCKER_USER = "DOCKER-USER"  # Docker moves itself to the top of FORWARD, but k
 _OPEN = f"(?:FORWARD|{_DOCKER_USER}|{ACCEPT_CHAIN}|{re.escape(accepts.PREFIX)}FORWARD)"
 
 _TRANSLATED = "-m conntrack --ctstate DNAT"
-_FROM_HOP, _TO_HOP = f"-i {HOP_LINK}", f"-o {HOP_LINK}"  # The node at a hop's far end translates nothing.
-_HOP_TO_POD = f"{_FROM_HOP} -m addrtype ! --dst-type LOCAL"  # Not to the node: our DNS filter must see that.
+_TO_POD = "-m addrtype ! --dst-type LOCAL"  # Not to the node: our DNS filter must see that.
 
 _NO_RULES: tuple[Result, str, str] = (
     "skipped",
@@ -38,9 +37,13 @@ def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Results:
         return
     if host.firewall.nft_failed:
         yield _NO_NFT
-    hops = agent.config.proxy.pod_network == "unrouted" or HOP_LINK in host.links
+    links = _hop_links(host, agent)
+    if agent.config.node_name in (each.node for each in agent.config.wireguard.rendezvous):
+        passed_on = {f'"{WIREGUARD_LINK}"': f"iifname {WIREGUARD_LINK} oifname {WIREGUARD_LINK} accept"}
+    else:
+        passed_on = {}
     effect = "Service traffic that no other rule accepts is lost."
-    needed = (_TRANSLATED, _FROM_HOP, _TO_HOP) if hops else (_TRANSLATED,)
+    needed = (_TRANSLATED, *(f"{way} {link}" for link in links for way in ("-i", "-o")))
     for program, dump in host.firewall.iptables.items():
         if "\n:FORWARD DROP " in dump and (missing := _unaccepted(dump, _OPEN, *needed)):
             place = _DOCKER_USER if f"\n:{_DOCKER_USER} " in dump else "FORWARD"
@@ -51,8 +54,7 @@ def forward_policy(host: HostEvidence, agent: AgentEvidence) -> Results:
                 _at_each_boot([f"{program} -I {place} {match} -j ACCEPT" for match in missing]),
             )
     wanted = {'"dnat"': "ct status dnat accept"}  # By a word of the rule's JSON.
-    if hops:
-        wanted[f'"{HOP_LINK}"'] = f"iifname {HOP_LINK} accept; oifname {HOP_LINK} accept"
+    wanted |= {f'"{link}"': f"iifname {link} accept; oifname {link} accept" for link in links} | passed_on
     for chain in host.firewall.nft_chains:
         judged_above = chain.name == "FORWARD" and f"{chain.family}tables-nft" in host.firewall.iptables
         missing = [rule for word, rule in wanted.items() if word not in chain.rules]
@@ -71,14 +73,14 @@ def docker(host: HostEvidence, agent: AgentEvidence) -> Results:
     if host.firewall is None:
         yield _NO_RULES
         return
-    bridges = set(host.pod_bridges)
+    bridges, from_hops = set(host.pod_bridges), [f"-i {link}" for link in _hop_links(host, agent)]
     for program, dump in host.firewall.iptables.items():
         rules = []
         if bridges.intersection(_DOCKER_SHUTS_BRIDGE.findall(dump)):
-            shut_out = _unaccepted(dump, _DOCKER_USER, _TRANSLATED, _FROM_HOP)
+            shut_out = _unaccepted(dump, _DOCKER_USER, _TRANSLATED, *from_hops)
             rules += [f"-I {_DOCKER_USER} {match}" for match in shut_out]
         if bridges.intersection(_DOCKER_SHUTS_ADDRESS.findall(dump)):
-            shut_out = _unaccepted(dump, "PREROUTING", _HOP_TO_POD)
+            shut_out = _unaccepted(dump, "PREROUTING", *(f"{each} {_TO_POD}" for each in from_hops))
             rules += [f"-t raw -I PREROUTING {match}" for match in shut_out]
         if rules:
             yield (
@@ -121,6 +123,12 @@ def edgemesh(host: HostEvidence, agent: AgentEvidence) -> Results:
             "EdgeMesh has rules or a link here. Its rules send traffic to a port that closes when it stops.",
             f"Stop EdgeMesh, and run `{'; '.join(commands)}` on the node or in the agent's pod.",
         )
+
+
+def _hop_links(host: HostEvidence, agent: AgentEvidence) -> list[str]:
+    """They need rules of their own, because the node at a hop's far end translates nothing."""
+    in_clear = agent.config.proxy.pod_network == "unrouted" or HOP_LINK in host.links
+    return [HOP_LINK] * in_clear + [FAR_LINK] * agent.config.wireguard.enabled
 
 
 def _unaccepted(dump: str, chains: str, *matches: str) -> list[str]:

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from edgeproxy.dataplane.conntrack import far_hops_in_use
+from edgeproxy.dataplane.marks import DEFAULT_MARKS
 from edgeproxy.dataplane.model import FAR_LINK, HOP_LINK, WIREGUARD_LINK
-from edgeproxy.lab import objects
+from edgeproxy.lab import cni, objects
 from edgeproxy.lab.network import CLOUD_ADDRESS, POD_PORT
 from edgeproxy.lab.traffic import REFUSED, Flow, ask, who_answers
 from edgeproxy.lab.waiting import wait_equal, wait_for
+from edgeproxy.site.tunnel.entries import FIRST_TABLE
 from edgeproxy.site.wireguard.identity import Identity, numbers_for
 from edgeproxy.site.wireguard.reach import as_member
 from tests.lab.restarts.steady import Steady
@@ -97,6 +100,19 @@ class TestThreeSites:
                 far_address(node, 6 if ":" in address else 4),
             )
 
+    def test_a_connection_outlives_the_last_service_on_its_node(self, shops):
+        """It comes early, while only one Service has an endpoint there."""
+        client, service = shops.pods[shops.a], shops.services[shops.b]
+        with Flow(client, service.ip4, 80) as flow:
+            assert flow.ask(5).server == "pod-b"
+            service.back(client)
+            reaches(client, service.ip4, client)
+            assert flow.ask(5).server == "pod-b"
+            with shops.a.entered():
+                assert int(hop_table(shops.a, shops.b)) - FIRST_TABLE in far_hops_in_use(DEFAULT_MARKS)
+        service.back(shops.pods[shops.b])
+        shops.wait_until_served()
+
     def test_scopes_affinity_and_policies_hold(self, shops):
         world, client, pods = shops.world, shops.pods[shops.a], list(shops.pods.values())
         cloud, _, b = pods
@@ -170,15 +186,6 @@ class TestThreeSites:
             for client, count in ((shops.pods[node], 0), (node, 1)):
                 ask(client, identity(to).end, 2222, "udp", 0.01)
                 assert f"packets {count} " in node.run("nft", "list", "table", "ip", "seen")
-
-    def test_a_connection_outlives_its_endpoints_place_in_the_view(self, shops):
-        client, service = shops.pods[shops.a], shops.world.service(shops.pods[shops.b])
-        reaches(client, service.ip4, "pod-b")
-        with Flow(client, service.ip4, 80) as flow:
-            assert flow.ask(5).server == "pod-b"
-            service.back(client)
-            reaches(client, service.ip4, client)
-            assert flow.ask(5).server == "pod-b"
 
     def test_large_transfers_cross_a_narrow_uplink_that_drops_fragments(self, shops):
         shops.a.site.narrow_uplink(1400, icmp=False)
@@ -255,7 +262,7 @@ class TestThreeSites:
         for flow in flows:
             flow.socket.close()
 
-    def test_all_works_after_a_reboot_with_the_api_server_gone(self, shops):
+    def test_all_works_after_a_reboot_that_renumbers_pods_with_the_api_server_gone(self, shops):
         world = shops.world
         gone = f"chain forward {{ type filter hook forward priority 0; ip daddr {CLOUD_ADDRESS} drop; }}"
         shops.lab.router.nft(f"table ip no-api {{ {gone}; }}")
@@ -263,9 +270,13 @@ class TestThreeSites:
             world.agents[node].stop()
             node.reboot()
             node.sysctl(STRICT)
-            shops.pods[node] = node.pod(f"pod-{node.name}", 2)
+            cni.start_pod(node, "pod-newcomer", 2)  # It takes the address that the cluster lists.
+            shops.pods[node] = cni.start_pod(node, f"pod-{node.name}", 3)
         try:
-            world.start(*shops.nodes)
+            for node in shops.nodes:
+                flags = (*world.source.agent_flags, *world.flags, "--cni-results", cni.folder_of(node))
+                world.agents[node] = start_confined(node, world.backends[node], *flags)
+            wait_until_ready(*world.agents.values())
             shops.wait_until_served()
         finally:
             shops.lab.router.nft("delete table ip no-api")
@@ -354,3 +365,17 @@ def test_services_pass_other_programs_marks_and_rules(world):
             print(name)
             shops.wait_until_served(seconds=10)
     assert shops.plaintext() == {}
+
+
+@pytest.mark.long
+def test_a_node_that_no_service_needs_keeps_its_hop_only_for_its_flows(world):
+    shops = Shops(world)
+    world.start()
+    client, service = shops.pods[shops.a], shops.services[shops.b]
+    converses((client, service.ip6, 80, "tcp"), "pod-b")
+    with Flow(client, service.ip6, 80) as flow:
+        assert flow.ask(5).server == "pod-b" and hop_table(shops.a, shops.cloud)
+        for node in (shops.b, shops.cloud):
+            shops.services[node].back()
+        wait_for(lambda: not hop_table(shops.a, shops.cloud), "the unused hop to go", 90, every=1)
+        assert flow.ask(5).server == "pod-b"
