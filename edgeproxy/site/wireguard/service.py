@@ -66,19 +66,25 @@ class WireGuard:
         self._called: frozenset[str] = frozenset()
         self._lingering: frozenset[str] = frozenset()
         self._released: set[str] = set()  # They lingered, and no flow to them is left.
-        self._openings: tuple[Opening, ...] | None = None  # None: they must be worked out anew.
-        self._began_to_linger, self._placed = Wakeup(), asyncio.Event()
+        # While either is None, it must be worked out anew.
+        self._peers: dict[str, members.Member] | None = None
+        self._openings: tuple[Opening, ...] | None = None
+        self._to_follow, self._began_to_linger, self._placed = Wakeup(), Wakeup(), asyncio.Event()
         context.view.observers.append(self._service_changed)
         context.store.observers.append(self._object_changed)
         context.findings.observers.append(self._findings_changed)
-        self.directory.observers.append(self._reopen)  # This node's number may have changed.
+        self.directory.observers.append(self._keys_changed)
         for observers in (self.mesh.observers, progress.observers):
             observers.append(changed)
 
     async def run(self) -> None:
         self._placed.clear()
         await run_together(
-            {"wireguard-mesh": self._run_mesh(), "wireguard-lingering": self._release_unused()},
+            {
+                "wireguard-callees": self._keep_following(),
+                "wireguard-mesh": self._run_mesh(),
+                "wireguard-lingering": self._release_unused(),
+            },
             {"wireguard-directory": self.directory.run()},
         )
 
@@ -106,31 +112,18 @@ class WireGuard:
         self.directory.want(wanted | lingering)
         self.mesh.want(wanted | lingering, lan)
         self._placed.set()
-        name = self._context.config.node_name
-        own = self.directory.own or Identity(name, numbers_for(name)[0], "")  # The rules wait for no key.
-        peers = {name: reach.as_member(each) for name, each in self.directory.peers.items() if each != own}
-        mtus = {name: self.mesh.mtu(name) - _OVERHEAD for name in wanted}
-        member = reach.as_member(own)
+        if self._peers is None:
+            self._peers = {name: reach.as_member(each) for name, each in self.directory.peers.items()}
+        own, mtus = self._own(), {name: self.mesh.mtu(name) - _OVERHEAD for name in wanted}
         return Far(
-            member,
-            peers,
+            own,
+            self._peers,
             wanted - self.in_clear,
             lingering,
             # Where IPv6's rules cannot be written, nothing would limit what a peer reaches over it.
             mtu=_WITHOUT_IPV6 if 6 in self._progress.failing else _MTU,
             narrow={name: mtu for name, mtu in mtus.items() if mtu < _MTU},
-            rules=FarRules(
-                member.identity.tunnel_addresses,
-                self._current_openings(member.identity),
-                agent_ports=(messages.PORT, *[MEMBER_PORT] * self.encrypts_all),
-                device_ports=tuple(sorted({NODE_PORT, device.port_of(self._context.config)})),
-                is_rendezvous=own.node in self._rendezvous,
-                members=tuple(
-                    each
-                    for name in sorted(lan.keys() & peers.keys())
-                    for each in peers[name].identity.tunnel_addresses
-                ),
-            ),
+            rules=self._rules(own.identity, [self._peers[name] for name in sorted(lan.keys() & self._peers)]),
         )
 
     def ways_to(self, name: str) -> list[Way]:
@@ -138,17 +131,37 @@ class WireGuard:
         own, peer = self.directory.own, self.directory.get(name)
         return [Way(peer.end, own.end)] if own and peer else []
 
-    def _follow_services(self) -> None:
-        if self._dirty:
-            view, keys, self._dirty = self._context.view, self._dirty, set()
-            setup, changed = setup_of(self._context.config, view), False
-            for key in keys:
-                scoped = view.services.get(key)
-                changed |= self._callees.follow(
-                    key, None if scoped and why_left_alone(scoped, setup) else scoped
-                )
-            if changed:
-                self._called = self._callees.names()
+    def _own(self) -> members.Member:
+        name = self._context.config.node_name
+        keyless = Identity(name, numbers_for(name)[0], "")  # The rules wait for no key.
+        return reach.as_member(self.directory.own or keyless)
+
+    def _rules(self, own: members.Identity, group: list[members.Member]) -> FarRules:
+        return FarRules(
+            own.tunnel_addresses,
+            self._current_openings(own),
+            agent_ports=(messages.PORT, *[MEMBER_PORT] * self.encrypts_all),
+            device_ports=tuple(sorted({NODE_PORT, device.port_of(self._context.config)})),
+            is_rendezvous=own.name in self._rendezvous,
+            members=tuple(address for each in group for address in each.identity.tunnel_addresses),
+        )
+
+    async def _keep_following(self) -> None:
+        while True:
+            await self._to_follow.wait()
+            if self._follow_services():
+                self._changed()
+
+    def _follow_services(self) -> bool:
+        """Return whether the nodes to call have changed."""
+        view, keys, self._dirty = self._context.view, self._dirty, set()
+        setup, before, changed = setup_of(self._context.config, view), self._called, False
+        for key in keys:
+            scoped = view.services.get(key)
+            changed |= self._callees.follow(key, None if scoped and why_left_alone(scoped, setup) else scoped)
+        if changed:
+            self._called = self._callees.names()
+        return self._called != before
 
     def _current_openings(self, own: members.Identity) -> tuple[Opening, ...]:
         if self._openings is None:
@@ -179,15 +192,26 @@ class WireGuard:
     def _service_changed(self, old: ScopedService | None, new: ScopedService | None) -> None:
         if scoped := new or old:
             self._dirty.add(scoped.service.key)
-            self._changed()
+            self._to_follow()
 
     def _object_changed(self, old: Record | None, new: Record | None) -> None:
-        own = self._context.config.node_name
-        slices = (each for each in (old, new) if isinstance(each, EndpointSlice))
-        if isinstance(new or old, Service | Node) or any(
-            e.node == own for each in slices for e in each.endpoints
-        ):
+        if any(map(self._is_about_this_node, (old, new))):
             self._reopen()
+
+    def _is_about_this_node(self, record: Record | None) -> bool:
+        store = self._context.store
+        match record:
+            case EndpointSlice():
+                return any(each.node == store.node_name for each in record.endpoints)
+            case Service():
+                return any(
+                    each.key in store.slices_on_node(store.node_name) for each in store.slices_of(record.key)
+                )
+        return isinstance(record, Node) and record.name == store.node_name
+
+    def _keys_changed(self) -> None:
+        self._peers = None
+        self._reopen()  # This node's number may have changed.
 
     def _findings_changed(self, old: Findings, new: Findings) -> None:
         if old.pod_addresses is not new.pod_addresses or old.corrections is not new.corrections:
