@@ -1,6 +1,7 @@
 """Services between a cloud and shops behind NAT, with whole agents and a real API server."""
 
 import os
+import re
 import signal
 from contextlib import suppress
 from itertools import permutations, product
@@ -18,6 +19,8 @@ from edgeproxy.lab.waiting import wait_equal, wait_for
 from edgeproxy.site.tunnel.entries import FIRST_TABLE
 from edgeproxy.site.wireguard.identity import Identity, numbers_for
 from edgeproxy.site.wireguard.reach import as_member
+from tests.lab.admin.operating import report
+from tests.lab.admin.test_doctor import dockers_firewall, faults
 from tests.lab.restarts.steady import Steady
 from tests.lab.site.group import links_of, reaches, start_confined, status_of, wait_until_ready
 from tests.lab.untidy import policy_routing as other
@@ -324,8 +327,17 @@ def test_a_group_keeps_its_own_paths_beside_the_encrypted_ones(lab, api, routed)
     for (client, _), (server, service) in permutations(zip(pods, services, strict=True), 2):
         for (family, address), protocol in product(((4, service.ip4), (6, service.ip6)), ("tcp", "udp")):
             converses((client, address, 80, protocol), server.name)
-            seen = ask(client, address, 80, protocol, 5).client
-            assert (seen == far_address(client.node, family)) == (client.node.site is not server.node.site)
+            source = ask(client, address, 80, protocol, 5).client
+            assert (source == far_address(client.node, family)) == (client.node.site is not server.node.site)
+    for groups in (("shop", "depot"), ("", ""), ("", "shop")):  # Nodes in no group count as one.
+        api.apply(*map(objects.node, nodes[1:], groups))
+        for (client, _), (server, service) in permutations(zip(pods[1:], services[1:], strict=True), 2):
+
+            def seen(client=client, service=service):
+                reply = ask(client, service.ip4, 80, timeout=0.3)
+                return reply.server, reply.client == far_address(client.node, 4)
+
+            wait_equal(seen, (server.name, groups[0] != groups[1]))
 
 
 # What an administrator writes. ufw needs nothing for the links, since the agent opens iptables' own policies.
@@ -379,3 +391,15 @@ def test_a_node_that_no_service_needs_keeps_its_hop_only_for_its_flows(world):
             shops.services[node].back()
         wait_for(lambda: not hop_table(shops.a, shops.cloud), "the unused hop to go", 90, every=1)
         assert flow.ask(5).server == "pod-b"
+
+
+@pytest.mark.long
+def test_the_doctors_remedies_let_services_through_dockers_firewall(world):
+    shops = Shops(world)
+    world.start()
+    for node, program in zip(shops.nodes, ("iptables-nft", "iptables-nft", "iptables-legacy"), strict=True):
+        dockers_firewall(program, shops.pods[node])
+        found = [each for each in faults(report(node, "doctor")) if each["check"] == "docker"]
+        assert FAR_LINK in found[0]["remedy"]
+        node.run("sh", "-ec", re.search("`(.*)`", found[0]["remedy"])[1])
+    shops.wait_until_served()
