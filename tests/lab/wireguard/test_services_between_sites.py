@@ -369,12 +369,12 @@ def test_services_pass_other_programs_marks_and_rules(world):
     shops = Shops(world)
     world.start()
     for node in shops.nodes:  # The lab's VPNs lead nowhere, so WireGuard's own packets go around them.
+        public = "198.18.0.0/16" if node is shops.cloud else "203.0.113.0/24"
         node.ip(
-            *(f"rule add to {each} table main priority 20" for each in ("203.0.113.0/24", "198.18.0.0/16"))
+            f"route add {public} via {node.prefixes[0]}1", f"rule add to {public} table main priority 100"
         )
-    for name, program in other.PROGRAMS.items():
+    for program in other.PROGRAMS.values():
         with other.running(shops.nodes, program):
-            print(name)
             shops.wait_until_served(seconds=10)
     assert shops.plaintext() == {}
 
