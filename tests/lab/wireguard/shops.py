@@ -31,6 +31,7 @@ class Shops:
         self.pods = {node: node.pod(f"pod-{node.name}") for node in self.nodes}
         self.services = {node: world.service(pod) for node, pod in self.pods.items()}
         for node in self.nodes:
+            node.backend = world.backends[node]
             node.sysctl(STRICT)
             watch_for_plaintext(node.site)
 

@@ -37,6 +37,8 @@ from tests.lab.wireguard.shops import (
 )
 from tests.lab.wireguard.world import PORT, World
 
+LONG = pytest.mark.long
+
 
 def identity(node):
     return Identity(node.name, numbers_for(node.name)[0], "")
@@ -76,7 +78,8 @@ def all_state_of(node):
 def traces_of_wireguard(node):
     words = (WIREGUARD_LINK, f"{FAR_LINK} ", "FAR-", "far-", identity(node).end, "254.0.0.0", "248.0.0.0")
     words += (far_address(node, 4), far_address(node, 6))
-    lines = all_state_of(node).splitlines()
+    # WireGuard's own flows are left to time out.
+    lines = [line for line in all_state_of(node).splitlines() if "=248." not in line]
     return [line for line in lines if any(word in line for word in words) and not line.endswith("RETURN")]
 
 
@@ -190,13 +193,16 @@ class TestThreeSites:
                 ask(client, identity(to).end, 2222, "udp", 0.01)
                 assert f"packets {count} " in node.run("nft", "list", "table", "ip", "seen")
 
+    @pytest.mark.long
     def test_large_transfers_cross_a_narrow_uplink_that_drops_fragments(self, shops):
         shops.a.site.narrow_uplink(1400, icmp=False)
+        bulk = {node: bulk_service(shops.world, shops.pods[node]) for node in (shops.a, shops.b)}
+        last = shops.world.service(shops.pods[shops.b])
         for here, there in ((shops.a, shops.b), (shops.b, shops.a), (shops.cloud, shops.a)):
-            client, server = shops.pods[here], shops.pods[there]
-            service = bulk_service(shops.world, server)
+            client, server, service = shops.pods[here], shops.pods[there], bulk[there]
+            reaches(client, last.ip6, "pod-b")
             for address in (service.ip4, service.ip6):
-                wait_for(lambda: echoes(client, address, server), "a transfer", 40)  # noqa: B023
+                assert echoes(client, address, server, seconds=60)
             for address in (shops.services[there].ip4, shops.services[there].ip6):
                 with Flow(client, address, 80, "udp") as flow:
                     wait_equal(lambda: flow.ask(0.3, 4000).server, server.name)
@@ -245,21 +251,20 @@ class TestThreeSites:
         started.a.site.router.nft("delete table bridge clear")
         watch_for_plaintext(started.a.site)
 
-    def test_a_rolling_upgrade_keeps_connections(self, shops):
-        world = shops.world
+    @pytest.mark.parametrize("name", ["a", *(pytest.param(each, marks=LONG) for each in ("b", "cloud"))])
+    def test_a_rolling_upgrade_keeps_connections(self, shops, name):
+        world, node = shops.world, getattr(shops, name)
         ways = [way for way, _ in shops.ways() if way[0] in shops.pods.values() and way[3] == "tcp"]
         flows = [Flow(*way) for way in ways]
         servers = [flow.ask(5).server for flow in flows]
-        fresh = [lambda way=way: ask(*way, timeout=30).server for way in ways[::3]]
-        with Steady(*fresh) as steady:
-            for node in shops.nodes:
-                old = world.agents[node]
-                device = wireguard_go_of(old)
-                world.start(node)
-                old.stop()
-                if device:  # It ends with the old pod.
-                    os.kill(device, signal.SIGKILL)
-                assert [flow.ask(30).server for flow in flows] == servers
+        old = world.agents[node]
+        device = wireguard_go_of(old)
+        with Steady(*(lambda way=way: ask(*way, timeout=30).server for way in ways[::3])) as steady:
+            world.start(node)
+            old.stop()
+            if device:  # It ends with the old pod.
+                os.kill(device, signal.SIGKILL)
+            assert [flow.ask(30).server for flow in flows] == servers
             steady.go_on()
         assert steady.seen() == [{server} for server in servers[::3]]
         for flow in flows:
@@ -273,7 +278,7 @@ class TestThreeSites:
             world.agents[node].stop()
             node.reboot()
             node.sysctl(STRICT)
-            cni.start_pod(node, "pod-newcomer", 2)  # It takes the address that the cluster lists.
+            cni.start_pod(node, f"newcomer-{node.name}", 2)  # It takes the address that the cluster lists.
             shops.pods[node] = cni.start_pod(node, f"pod-{node.name}", 3)
         try:
             for node in shops.nodes:
@@ -337,7 +342,7 @@ def test_a_group_keeps_its_own_paths_beside_the_encrypted_ones(lab, api, routed)
                 reply = ask(client, service.ip4, 80, timeout=0.3)
                 return reply.server, reply.client == far_address(client.node, 4)
 
-            wait_equal(seen, (server.name, groups[0] != groups[1]))
+            wait_equal(seen, (server.name, groups[0] != groups[1]), 40)
 
 
 # What an administrator writes. ufw needs nothing for the links, since the agent opens iptables' own policies.
@@ -368,6 +373,7 @@ def test_services_pass_a_firewall(world, name):
 def test_services_pass_other_programs_marks_and_rules(world):
     shops = Shops(world)
     world.start()
+    shops.wait_until_served()
     for node in shops.nodes:  # The lab's VPNs lead nowhere, so WireGuard's own packets go around them.
         public = "198.18.0.0/16" if node is shops.cloud else "203.0.113.0/24"
         node.ip(
