@@ -30,9 +30,9 @@ class Request(BaseHTTPRequestHandler):
         self.ended = threading.Event()
         if relay.page_items and self.is_list:
             self.path = re.sub(r"limit=\d+", f"limit={relay.page_items}", self.path)
-        relay.requests.append(
-            (self.plural, "watch" if self.is_watch else "list" if self.is_list else "sample")
-        )
+        verb = "watch" if self.is_watch else "list" if self.is_list else "sample"
+        is_for_services = self.query.get("labelSelector", "").startswith("kubernetes.io/service-name")
+        relay.requests.append((self.plural, f"{verb} for some Services" if is_for_services else verb))
         relay.open.add(self)
         try:
             relay.rule(self)
