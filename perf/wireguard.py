@@ -92,7 +92,7 @@ def _bare(world):
 
 
 def _count_bytes(site):
-    rules = "".join(f"th {end} {PORT} counter name idle;" for end in ("sport", "dport"))
+    rules = "".join(f"th {end} {PORT} counter name idle accept;" for end in ("sport", "dport"))
     chain = f"chain forward {{ type filter hook forward priority -10; {rules} }};"
     site.router.nft(f"table inet perf {{ counter idle {{}}; {chain} }}")
 
