@@ -49,9 +49,9 @@ def _first_endpoint(number):
     return workload.endpoint_slice(number)["endpoints"][0]["addresses"][0]
 
 
-def gigabits(client, address, port):
+def gigabits(client, address, port, seconds=1):
     def attempt():  # The server takes a moment between clients.
-        done = client.attempt("iperf3", "--json", "--time=1", "--client", address, f"--port={port}")
+        done = client.attempt("iperf3", "--json", f"--time={seconds}", "--client", address, f"--port={port}")
         return json.loads(done.stdout).get("end", {}).get("sum_received")
 
     return wait_for(attempt, "iperf3")["bits_per_second"] / 1e9

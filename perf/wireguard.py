@@ -9,6 +9,7 @@ from edgeproxy.lab.nat import NatSite
 from edgeproxy.lab.network import POD_PORT, Lab
 from edgeproxy.lab.traffic import ask
 from edgeproxy.lab.waiting import wait_for
+from perf import tls_port
 from perf.traffic import IPERF_PORT, gigabits
 from tests.lab.control_plane import ControlPlane
 from tests.lab.site.group import site_of
@@ -16,10 +17,12 @@ from tests.lab.wireguard.world import PORT, World
 
 _BARE_PORT = 51820
 _IDLE_SECONDS = 120  # WireGuard renews its session once in that time.
+_UPLINK = "tbf rate 20mbit burst 16k latency 50ms"
 _PORTS = [{"name": name, "port": port} for name, port in (("iperf", IPERF_PORT), ("name", POD_PORT))]
 
 
 def measure(results, quick):
+    tls_port.measure(results)
     with closing(ControlPlane()) as api, Lab(api.netns) as lab:
         world = World(lab, api)
         shop, factory, kiosk, quiet, quiet_kiosk = (
@@ -48,6 +51,11 @@ def measure(results, quick):
         for _ in range(2 if quick else 15):
             for name, (client, address) in runs.items():
                 results.add(1000 * gigabits(client, address, IPERF_PORT), "wireguard", name)
+        for client, _ in (runs["bare"], runs["direct"]):
+            client.node.run("tc", "qdisc", "add", "dev", "eth0", "root", *_UPLINK.split())
+        for _ in range(1 if quick else 5):
+            for name in ("bare", "direct"):
+                results.add(1000 * gigabits(*runs[name], IPERF_PORT, seconds=3), "wireguard-uplink", name)
         ways = [site_of(node).wireguard.rendezvous[0].path for node in (shop, quiet, kiosk, quiet_kiosk)]
         assert ways == ["udp", "udp", "tls", "tls"], ways
         paths = {each.name: each.path for each in site_of(shop).wireguard.peers}
@@ -110,5 +118,15 @@ def rows(table):
     ):
         ours = f"wireguard/{name}"
         table.compare(what, "Mbit/s", ours, "wireguard/bare", "bare WireGuard", times=target, paired=True)
+    table.compare(
+        "Direct, over an uplink of 20 Mbit/s",
+        "Mbit/s",
+        *(f"wireguard-uplink/{name}" for name in ("direct", "bare")),
+        "bare WireGuard",
+        times=0.85,
+        paired=True,
+    )
     table.alone("An idle node's keepalives, for each rendezvous", "MB a day", "wireguard-idle/udp", 5)
     table.alone("The same, over TLS", "MB a day", "wireguard-idle/tls", 5)
+    table.alone("A rendezvous's memory for 1,200 nodes over TLS", "MiB", "tls-port/nodes", 64)
+    table.alone("The same, for all the strangers that it admits", "MiB", "tls-port/strangers", 32)
