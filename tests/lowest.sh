@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 venv=build/lowest
 lowest=$(.venv/bin/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])' \
     | sed 's/>=/==/g')
-tools=$(grep -E '^(dnspython|hypothesis|pytest[a-z-]*)==' requirements-dev.txt)
+tools=$(grep -E '^(dnspython|hypothesis|looptime|prometheus-client|pytest[a-z-]*)==' requirements-dev.txt)
 [ -e $venv ] || .venv/bin/python -m venv $venv
 $venv/bin/pip install --quiet $lowest $tools --editable .
 $venv/bin/python -m compileall -q edgeproxy
