@@ -69,7 +69,7 @@ def test_status(shop):
     ]
     printed = rows(command(shop.node, "status").stdout)
     assert ["Services:", "first-tier 1, fallback 1, out-of-scope 1"] in printed
-    assert ["a2", shop.peer.ip4, "alive", "direct"] in printed
+    assert ["a2", shop.peer.ip4, "alive", "direct", "silent"] in printed
     assert ["192.168.1.100", "holding", "a1", "default/web", "-"] in printed
 
 
