@@ -20,7 +20,7 @@ VM_PACKAGES := cpio e2fsprogs kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3 unbound
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
-.PHONY: bpf image test-lowest test-vm test-vm-x86 vm-setup test-kubeedge perf-kubeedge kubeedge-setup
+.PHONY: bpf image test-lowest test-vm test-vm-x86 vm-setup cluster-setup test-kubeedge perf-kubeedge kubeedge-setup
 
 demo: .venv/agent
 	@.ci/install-packages $(DEMO_PACKAGES)
@@ -39,10 +39,12 @@ format: .venv/development
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test-cluster: test-setup
-	@.ci/install-packages $(IMAGE_PACKAGES) $(CLUSTER_PACKAGES)
+test-cluster: cluster-setup
 	tests/cluster/images/build.sh
 	$(BIN)/pytest -q tests/cluster $(ARGS)
+
+cluster-setup: test-setup
+	@.ci/install-packages $(IMAGE_PACKAGES) $(CLUSTER_PACKAGES)
 
 test-image: test-cluster
 
