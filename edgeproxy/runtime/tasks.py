@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+# The step of uvloop's clock. A shorter wait may end with the clock unchanged, and its caller would spin.
+_TICK_SECONDS = 0.001
 _worker = threading.local()  # In a worker thread, `cancelled` and `may_write` are those of its current call.
 
 # The handover sets it for the tasks that write. An agent that wakes from a hang may reach a write sooner than
@@ -56,6 +58,8 @@ class Wakeup:
 
     async def wait(self, seconds: float | None = None) -> bool:
         """Return whether it was woken, rather than out of time."""
+        if seconds and seconds > 0:
+            seconds = max(seconds, _TICK_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._event.wait()

@@ -5,7 +5,7 @@ tests/lab/sources puts the same code through the same faults against the real se
 
 import asyncio
 import json
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
 from edgeproxy.cluster.records import KINDS, Service
@@ -99,7 +99,8 @@ class Server:
         if self.fault:
             raise self.fault
         serve = {"watch": self.watch, "review": self.review}.get(verb, self.list)
-        yield await self.reply(verb, serve(plural, query))
+        async with aclosing(serve(plural, query)) as pieces:
+            yield await self.reply(verb, pieces)
 
     async def reply(self, verb, pieces):
         return Reply(pieces, zipped=False)

@@ -163,7 +163,7 @@ class Cluster(Server):
         }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 async def test_no_order_of_changes_blanks_or_leaks(seed):
     cluster = Cluster(seed, lag=(0.05, 1, 4)[seed % 3])
     draw, hub_runs = cluster.draw, True
