@@ -282,7 +282,9 @@ def test_a_loop_through_another_resolver_is_broken_until_it_is_mended(serve, ups
         if not from_the_start:
             assert server.ask("first.test") == "NXDOMAIN"
             resolver.behave = send_back
-            assert server.ask("second.test") == "NXDOMAIN"
+            # A question starts no probe if the upstream has replied since, as to the probe of the start.
+            for number in range(10):
+                assert server.ask(f"second-{number}.test") == "NXDOMAIN"
         wait_for(lambda: "ForwardingLoop" in server.problems(), "the report")
         assert (server.ask("example.com"), server.ask(f"web.{SVC}")) == (SECOND, ["10.96.0.20"])
         assert "example.com" not in resolver.names_heard()

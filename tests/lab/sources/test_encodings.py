@@ -45,6 +45,7 @@ NODE = objects.node("here") | {
     },
     "status": {"addresses": [{"type": "InternalIP", "address": "192.168.1.11"}]},
 }
+NODE["metadata"]["annotations"] = {names.WIREGUARD: "a key and more", names.WIREGUARD_ACCEPTED: "a key"}
 
 
 def test_every_field_is_the_same_from_a_watch_as_from_a_list(api, start_feed):

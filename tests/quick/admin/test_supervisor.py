@@ -19,7 +19,8 @@ def supervise(tmp_path):
         (tmp_path / "edgeproxy").write_text(f"#!/bin/sh\nulimit -c 0\n{body}\n")
         (tmp_path / "edgeproxy").chmod(0o755)
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-        arguments = ["sh", SCRIPT, command, "two words"]
+        # A test run in a shell's background ignores SIGINT, and a script cannot trap what it finds ignored.
+        arguments = ["env", "--default-signal=INT", "sh", SCRIPT, command, "two words"]
         started.append(subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE, text=True))
         return started[-1]
 
