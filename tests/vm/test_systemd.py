@@ -15,6 +15,7 @@ from edgeproxy.lab.waiting import wait_equal, wait_for
 ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "daemonset/edgeproxy.service"
 SETTINGS = Path("/etc/default/edgeproxy")
+CAPABILITIES = {"NET_BIND_SERVICE": 10, "NET_ADMIN": 12, "NET_RAW": 13, "BPF": 39}  # linux/capability.h
 
 # systemd sees only the units in the folder $0, and none of the machine's.
 _BOOT = """
@@ -85,7 +86,9 @@ def configure(node, **flags):
 
 @pytest.mark.parametrize("backend", ["nftables", "iptables-legacy"])
 def test_the_unit_serves_restarts_and_boots_from_its_cache(world, units, backend):
-    def wait_served():
+    def wait_served(starts):
+        # An answer alone says nothing of a new agent, since the kernel goes on with the last one's.
+        wait_equal(lambda: (units / "log").read_text().count(" ready: "), starts)
         wait_equal(lambda: lookup(client, service.name, timeout=1), service.ip)
         service.reaches(client, "remote1")
 
@@ -93,14 +96,15 @@ def test_the_unit_serves_restarts_and_boots_from_its_cache(world, units, backend
     manifests = shutil.copytree(world.source.folder, units / "manifests")
     configure(node, backend=backend, manifests=manifests)
     systemd = Systemd(node, units)
-    wait_served()
-    assert "CapEff:\t0000000000003400" in systemd.run("cat", f"/proc/{systemd.show('MainPID')}/status")
+    wait_served(starts=1)
+    status = systemd.run("cat", f"/proc/{systemd.show('MainPID')}/status")
+    assert f"CapEff:\t{sum(1 << bit for bit in CAPABILITIES.values()):016x}" in status
     assert backend in systemd.run("/opt/edgeproxy/bin/edgeproxy", "status")
 
     systemd.run("systemctl", "kill", "--signal=KILL", "edgeproxy")
     service.reaches(client, "remote1")
     wait_equal(lambda: systemd.show("NRestarts"), "1")
-    wait_served()
+    wait_served(starts=2)
     systemd.run("systemctl", "stop", "edgeproxy")
     assert (systemd.show("Result"), systemd.show("ExecMainStatus")) == ("success", "0")
 
@@ -109,7 +113,7 @@ def test_the_unit_serves_restarts_and_boots_from_its_cache(world, units, backend
     client = node.pod("client")
     configure(node, backend=backend, api_server=f"http://{CLOUD_ADDRESS}")
     systemd = Systemd(node, units)
-    wait_served()
+    wait_served(starts=3)
 
     systemd.run("systemctl", "stop", "edgeproxy")
     systemd.run("/opt/edgeproxy/bin/edgeproxy", "cleanup")
