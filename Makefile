@@ -18,6 +18,7 @@ CLUSTER_PACKAGES := containerd containernetworking-plugins runc
 CROSS_PACKAGES := arch-test buildah mmdebstrap qemu-user-static
 VM_PACKAGES := cpio e2fsprogs kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3 unbound
+PERF_PATH = $(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin
 
 .PHONY: demo test lint format test-cluster test-image fuzz soak perf perf-quick lock clean test-setup
 .PHONY: bpf image test-lowest test-vm test-vm-x86 vm-setup cluster-setup test-kubeedge perf-kubeedge kubeedge-setup
@@ -53,7 +54,7 @@ test-kubeedge: kubeedge-setup
 	KUBEEDGE="$(abspath $(KUBEEDGE))" $(BIN)/pytest -q tests/lab/kubeedge $(ARGS)
 
 perf-kubeedge: kubeedge-setup
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m perf.kubeedge "$(abspath $(KUBEEDGE))" $(ARGS)
+	PATH="$(PERF_PATH)" $(BIN)/python -m perf.kubeedge "$(abspath $(KUBEEDGE))" $(ARGS)
 
 kubeedge-setup: test-setup
 	@test -x "$(KUBEEDGE)/cloudcore" -a -x "$(KUBEEDGE)/edgecore" || \
@@ -97,7 +98,7 @@ soak: SEED ?= $(shell date +%s)
 
 perf perf-quick: test-setup
 	@.ci/install-packages $(PERF_PACKAGES)
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m perf $(if $(filter perf-quick,$@),--quick) $(ARGS)
+	PATH="$(PERF_PATH)" $(BIN)/python -m perf $(if $(filter perf-quick,$@),--quick) $(ARGS)
 
 bpf:
 	@.ci/install-packages $(BPF_PACKAGES)
