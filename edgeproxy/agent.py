@@ -36,7 +36,9 @@ class Agent:
         self.feed = Feed(context)
         self.dataplane = Dataplane(context, self.host)
         self.dns = DnsServer(context) if config.dns.enabled else None
-        self.kernel_dns = KernelDns(context, self.host, self.dataplane.dns, self.dataplane.progress, self.dns)
+        self.kernel_dns = KernelDns(
+            context, self.host, self.dataplane.dns, self.dataplane.progress, self.dns, self._upgrading
+        )
         self.site = Site(
             context,
             context.findings,
@@ -108,6 +110,9 @@ class Agent:
     def _online(self) -> bool:
         status = self.feed.status()
         return status.connected and not status.from_cache
+
+    def _upgrading(self) -> bool:
+        return self.handover.on_probation
 
     def _live(self) -> bool:
         """Always true on probation, when `_start_up` decides: it can tell a slow processor from a fault."""

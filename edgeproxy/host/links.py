@@ -71,6 +71,11 @@ class HostRoute(NamedTuple):
     local: bool
 
 
+class PacketCounts(NamedTuple):
+    received: int
+    sent: int
+
+
 def domain_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
@@ -125,13 +130,13 @@ def read_neighbours() -> dict[int, list[str]]:
     return found
 
 
-def read_packets_received(links: Collection[int]) -> dict[int, int]:
+def read_packet_counts(links: Collection[int]) -> dict[int, PacketCounts]:
     counts = {}
     with Netlink() as kernel:
         for link in links:
             with suppress(OSError):  # It has just gone.
                 attributes = unpack(kernel.get(LINK, LINK_HEADER.pack(0, link, 0, 0))[LINK_HEADER.size :])
-                counts[link] = struct.unpack_from("Q", attributes[_IFLA_STATS64])[0]
+                counts[link] = PacketCounts(*struct.unpack_from("QQ", attributes[_IFLA_STATS64]))
     return counts
 
 

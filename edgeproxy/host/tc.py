@@ -27,6 +27,13 @@ def add_qdisc(kernel: Netlink, link: int, kind: str) -> bool:
     return True
 
 
+def links_with_qdisc() -> set[int]:
+    """Those on which `add_qdisc` would change nothing."""
+    with Netlink() as kernel:
+        headers = map(_HEADER.unpack_from, kernel.dump(QDISC, bytes(_HEADER.size)))
+        return {link for link, _, parent, _ in headers if parent == _QDISC_PARENT}
+
+
 def delete_qdisc_if_unused(kernel: Netlink, link: int) -> None:
     if not any(kernel.dump(FILTER, _HEADER.pack(link, 0, parent, 0)) for parent in (INGRESS, EGRESS)):
         kernel.delete(QDISC, _HEADER.pack(link, _QDISC_HANDLE, _QDISC_PARENT, 0))

@@ -15,7 +15,7 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -28,7 +28,8 @@ from edgeproxy.dataplane.progress import Progress
 from edgeproxy.dns.cache import Resolved
 from edgeproxy.dns.message import Question
 from edgeproxy.dns.server import DnsServer
-from edgeproxy.host import capabilities
+from edgeproxy.host import capabilities, tc
+from edgeproxy.host.links import read_packet_counts
 from edgeproxy.host.monitor import HostMonitor
 from edgeproxy.host.netlink import u32
 from edgeproxy.kernel_dns import filters, layout
@@ -55,6 +56,7 @@ class Timings(Struct, frozen=True):
     # A new link is left to its network plugins for this long. The `bandwidth` plugin adds an ingress qdisc,
     # and fails the pod if the link has one already.
     new_link: float = 3.0
+    lull: float = 1.0  # In an upgrade, a link gets its qdisc only after this long with no packet to its pod.
     lease: float = 86400  # How long the answers outlast the agent. It bounds the harm of a forgotten filter.
 
 
@@ -66,18 +68,20 @@ class KernelDns:
         path: DnsPath,
         progress: Progress,
         server: DnsServer | None,
+        upgrading: Callable[[], bool],
         timings: Timings = Timings(),  # noqa: B008
     ) -> None:
         self.why_off = _ruled_out(context.config.dns)
         self.links: set[int] = set()  # Those that run our program.
         self._placed = False
         self._context, self._host, self._path, self._progress = context, host, path, progress
-        self._server, self._timings = server, timings
+        self._server, self._upgrading, self._timings = server, upgrading, timings
         self._required = context.config.dns.kernel == "on"
         self._program: Program | None = None
         self._mirror: Mirror | None = None
         self._answered_before = 0  # In earlier turns.
         self._ready_at: dict[int, float] | None = None  # When each link may get a filter.
+        self._in_use: dict[int, int] = {}  # The links that await a lull, and their last counts of packets.
         self._names_changed, self._clients_changed = Wakeup(), Wakeup()
         host.observers.append(self._clients_changed)
         if server and not self.why_off:
@@ -163,6 +167,9 @@ class KernelDns:
     async def _keep_filters(self, program: Program) -> None:
         loop, due, written = asyncio.get_running_loop(), 0.0, set[Client]()
         name, tidied = f"{filters.NAME}-{os.urandom(4).hex()}", False
+        if self._upgrading():
+            with suppress(OSError):  # This kernel has no tc, which `_attach` reports.
+                self._in_use = dict.fromkeys(set(self._veths()) - await in_thread(tc.links_with_qdisc), -1)
         while True:
             checked = self._path.settled
             written = self._write_clients(program, written)
@@ -172,6 +179,9 @@ class KernelDns:
             ready_at = self._ready_at = {link: known.get(link, later) for link in veths}
             wanted = {each.link for each in written}
             ready = {link for link in wanted if ready_at[link] <= now}
+            for link in await self._still_in_use(ready):
+                ready.remove(link)
+                ready_at[link] = loop.time() + self._timings.lull
             if is_due := now >= due:
                 due = now + self._timings.check
             await self._attach(ready if is_due else ready - self.links, program, name)
@@ -184,6 +194,15 @@ class KernelDns:
                 self.links -= unwanted
             self._placed |= checked
             await self._clients_changed.wait(min([due, *(ready_at[each] for each in wanted - ready)]) - now)
+
+    async def _still_in_use(self, links: set[int]) -> set[int]:
+        """A link drops packets while it gets its qdisc, and an upgrade must lose none."""
+        if not (watched := links & self._in_use.keys()):
+            return set()
+        counts = await in_thread(read_packet_counts, watched)
+        before = {link: self._in_use.pop(link) for link in watched}
+        self._in_use |= {link: each.sent for link, each in counts.items() if each.sent != before[link]}
+        return watched & self._in_use.keys()
 
     def _write_clients(self, program: Program, written: set[Client]) -> set[Client]:
         clients = program.map("clients")

@@ -49,11 +49,11 @@ class Stock:
                 wait_equal(lambda client=client, way=way: self.reached(client, *way), expected, 60)
 
     @contextmanager
-    def losing_nothing(self, reader, reach):
+    def losing_nothing(self, reader, reach, links_may_stop=False):
         """Meanwhile, on each node, every lookup and call must succeed, and one old connection must last.
 
-        No datagram is sent twice. One is excused only if it was sent just as a pod's link got or lost its
-        qdisc, which docs/dns-kernel.md warns of.
+        No datagram is sent twice. With `links_may_stop`, one is excused if it was sent just as a pod's link
+        got or lost its qdisc, which docs/dns-kernel.md warns of.
         """
         done, stops = threading.Event(), []
 
@@ -68,7 +68,7 @@ class Stock:
 
         def excused(sent, kind, outcome):
             is_lost = kind != "tcp" and outcome in ("silent", None)
-            return is_lost and any(abs(stop - sent) < scaled(0.1) for stop in stops)
+            return links_may_stop and is_lost and any(abs(stop - sent) < scaled(0.1) for stop in stops)
 
         def keep_asking(node):
             client, rounds, lost = self.clients[node], 0, []

@@ -40,7 +40,7 @@ def test_from_kube_proxy_and_back_with_nothing_lost(cluster, stock, reader):
     stock.wait_served(ANYWHERE)
     before = kube_proxies()
 
-    with stock.losing_nothing(reader, ANYWHERE):
+    with stock.losing_nothing(reader, ANYWHERE, links_may_stop=True):
         report = reader.follow(PAGE, "1. Start edgeproxy beside kube-proxy")
         assert {"agent", "kube-proxy"} <= complaints(report)
         reader.follow("install.md", "Put nodes in groups")

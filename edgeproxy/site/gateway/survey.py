@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from edgeproxy.host.facts import Link
-from edgeproxy.host.links import read_neighbours, read_packets_received
+from edgeproxy.host.links import read_neighbours, read_packet_counts
 from edgeproxy.runtime.problems import Problems
 from edgeproxy.runtime.tasks import Wakeup, in_thread, run_together
 from edgeproxy.site.gateway.eligibility import link_obstacle
@@ -173,7 +173,8 @@ class Survey:
             await asyncio.sleep(self._timings.hearing)
 
     async def _listen(self, links: Mapping[int, Link], members: Collection[str]) -> None:
-        self.hearing.note(await in_thread(read_packets_received, links), self._held.values())
+        counts = await in_thread(read_packet_counts, links)
+        self.hearing.note({link: each.received for link, each in counts.items()}, self._held.values())
         quiet = [link for index, link in links.items() if self.hearing.is_quiet(index)]
         neighbours = await in_thread(read_neighbours) if quiet else {}
         for link in quiet:

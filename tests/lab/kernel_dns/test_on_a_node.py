@@ -11,7 +11,7 @@ import pytest
 
 from edgeproxy.lab import objects
 from edgeproxy.lab.netns import Process
-from edgeproxy.lab.network import CLOUD_ADDRESS, Host
+from edgeproxy.lab.network import CLOUD_ADDRESS, POD_PORT, Host
 from edgeproxy.lab.traffic import ask as call
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import release
@@ -170,6 +170,20 @@ def test_no_query_is_lost_in_a_crash_a_restart_or_an_upgrade(shop):
             steady.go_on()
     assert steady.seen() == [{json.dumps(OURS)}]
     assert from_kernel(agent, shop.pod, KUBE_DNS) == OURS
+
+
+@needs_root
+def test_an_upgrade_from_the_release_adds_no_qdisc_to_a_link_that_is_in_use(shop):
+    node, busy, idle = shop.node, shop.pod, shop.node.pod("idle")
+    shop.start("nftables", env=release.environment(shop.lab))
+    with Steady(lambda: call(node, busy.ip4, POD_PORT, "udp", timeout=5).server) as steady:
+        agent = shop.start()
+        wait_for_filter(node, idle.port)
+        assert tc_of(node, busy.port) == UNTOUCHED
+        assert ask(busy, DNS, WEB) == OURS
+    assert steady.seen() == [{busy.name}]
+    wait_for_filter(node, busy.port)
+    assert from_kernel(agent, busy, DNS) == OURS
 
 
 @needs_root
