@@ -99,5 +99,7 @@ def meanwhile(results, quick):
     """Measure in another process. It is nearly idle for the twelve minutes that the slowest link needs."""
     with ProcessPoolExecutor(1) as pool:
         samples = pool.submit(_samples, quick)
-        yield
-        results.update(samples.result())
+        try:
+            yield
+        finally:
+            results.update(samples.result())
