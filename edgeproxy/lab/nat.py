@@ -58,6 +58,7 @@ class NatSite(Site):
     def change_address(self) -> None:
         """As when a modem dials again: the NAT has a new public address, and has forgotten every flow."""
         self.router.ip(*self._addresses("delete", self._public_number))
+        self.router.run("conntrack", "--flush")  # The kernel does that too, but in its own time.
         self._public_number += 1
         self._dial()
 
