@@ -1,8 +1,33 @@
 import pytest
 
+from edgeproxy.host import tc
+from edgeproxy.host.links import index_of
+from edgeproxy.host.netlink import Netlink
 from edgeproxy.lab.manifest_folder import ManifestFolder
-from edgeproxy.lab.network import Lab
+from edgeproxy.lab.network import Host, Lab, Pod
 from tests.lab.control_plane import ControlPlane
+
+
+@pytest.fixture(scope="session", autouse=True)
+def links_with_qdisc():
+    """A pod's link drops packets while the agent adds its qdisc, which would fail any test now and then.
+
+    So pods come with one. The tests of that moment use `bare_links`, or run on the real nodes.
+    """
+
+    def plug_in(pod):
+        Host._plug_in(pod)
+        with pod.node.entered(), Netlink() as kernel:
+            tc.add_qdisc(kernel, index_of(pod.port), "clsact")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pod, "_plug_in", plug_in)
+        yield
+
+
+@pytest.fixture
+def bare_links(monkeypatch):
+    monkeypatch.setattr(Pod, "_plug_in", Host._plug_in)
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ UNTOUCHED = ("qdisc noqueue", "")
 
 
 @pytest.fixture
-def shop(lab, manifests):
+def shop(lab, manifests, bare_links):
     with ExitStack() as stack:
         yield Shop(lab, manifests, stack)
 

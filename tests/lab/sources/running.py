@@ -76,9 +76,12 @@ class RunningFeed:
             return condition()
 
         try:
-            return wait_for(met, what, seconds)
+            found = wait_for(met, what, seconds)
         except TimeoutError as error:
             raise TimeoutError(f"{error}; problems: {list(self.context.problems)}") from None
+        if not self._ended.done():
+            self.call(asyncio.sleep(0))  # The view follows the store one turn of the loop later.
+        return found
 
     def wait_connected(self, connected=True):
         self.wait(lambda: self.feed.status().connected == connected, f"connected={connected}")

@@ -49,6 +49,7 @@ def needs_wireguard_go(node):
         pytest.skip("this kernel has WireGuard, so no agent runs wireguard-go")
 
 
+@pytest.mark.xdist_group("one-rendezvous")
 class TestOneRendezvous:
     def test_the_first_connection_is_prompt_and_survives_the_change_to_a_direct_path(self, sites):
         a, b = sites.a, sites.b

@@ -97,6 +97,7 @@ def shops(started):
     assert started.plaintext() == {}
 
 
+@pytest.mark.xdist_group("three-sites")
 class TestThreeSites:
     def test_the_server_sees_the_clients_node(self, shops):
         for (client, address, *rest), server in shops.ways():
@@ -192,6 +193,7 @@ class TestThreeSites:
             for client, count in ((shops.pods[node], 0), (node, 1)):
                 ask(client, identity(to).end, 2222, "udp", 0.01)
                 assert f"packets {count} " in node.run("nft", "list", "table", "ip", "seen")
+            node.nft("delete table ip seen")
 
     @pytest.mark.long
     def test_large_transfers_cross_a_narrow_uplink_that_drops_fragments(self, shops):
