@@ -7,6 +7,7 @@ WORKERS ?= 4
 SECONDS ?= 60
 ARCHITECTURES ?= amd64 arm64 armv7
 SOAK := tests/lab/soak/test_soak.py
+UNTIDY := $(SOAK) tests/lab/untidy
 
 DEMO_PACKAGES := iproute2 nftables util-linux curl bind9-dnsutils wireguard-go wireguard-tools
 TEST_PACKAGES := $(DEMO_PACKAGES) conntrack gcc git iptables iputils-ping keepalived libc6-dev musl-tools \
@@ -21,7 +22,7 @@ VM_PACKAGES := cpio e2fsprogs kmod mmdebstrap qemu-system-x86
 PERF_PACKAGES := dnsperf iperf3 unbound
 PERF_PATH = $(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint format test-cluster test-image fuzz soak soak-quick perf perf-quick lock clean test-setup
+.PHONY: demo test lint format test-cluster test-image fuzz soak test-untidy perf perf-quick lock clean test-setup
 .PHONY: bpf image test-lowest test-vm test-vm-x86 vm-setup cluster-setup test-kubeedge perf-kubeedge kubeedge-setup
 
 demo: .venv/agent
@@ -29,8 +30,11 @@ demo: .venv/agent
 	@$(BIN)/edgeproxy demo $(ARGS)
 
 test: lint test-setup
-	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m "not long" --ignore $(SOAK) \
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m "not long" $(addprefix --ignore=,$(UNTIDY)) \
 		tests/quick tests/lab tests/fuzz $(ARGS)
+
+test-untidy: test-setup
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m "not long" $(UNTIDY) $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -91,9 +95,6 @@ vm-setup: test-setup
 
 fuzz: .venv/development
 	$(BIN)/python tests/fuzz/run.py --seconds $(SECONDS)
-
-soak-quick: test-setup
-	$(BIN)/pytest -q $(SOAK)
 
 soak: test-setup
 	SOAK_SECONDS=$(SECONDS) SOAK_SEED=$(SEED) $(BIN)/pytest -q -s --timeout 0 $(SOAK)

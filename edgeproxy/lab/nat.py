@@ -99,9 +99,8 @@ class NatSite(Site):
 
     def _addresses(self, verb: str, number: int) -> list[str]:
         v4, v6 = self._public_prefixes
-        return [
-            f"address {verb} {each} dev {self._uplink}" for each in (f"{v4}{number}/24", f"{v6}{number}/64")
-        ]
+        addresses = (f"{v4}{number}/24", f"{v6}{number}/64 nodad")
+        return [f"address {verb} {each} dev {self._uplink}" for each in addresses]
 
 
 def _chain(hook: str, rules: str, priority: int = 0) -> str:

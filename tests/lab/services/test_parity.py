@@ -308,6 +308,7 @@ def test_sctp_is_translated(world):
 def test_a_reply_outside_the_window_does_not_kill_the_connection(world):
     """kubernetes/kubernetes#117924"""
     server = world.hosts["remote1"]
+    world.node.run("conntrack", "--flush")  # Beside an old flow from the same port, NAT would change ours.
     with (
         server.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as raw,
         world.prepared["masquerade"].flow(world.pod, protocol="tcp") as flow,

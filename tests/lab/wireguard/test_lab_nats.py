@@ -7,6 +7,7 @@ import pytest
 from edgeproxy.lab.nat import NatSite, public_site
 from edgeproxy.lab.network import POD_PORT, Lab
 from edgeproxy.lab.traffic import SILENT, Flow, Reply, ask
+from edgeproxy.lab.waiting import wait_equal
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,8 @@ class TestNat:
         with Flow(a, cloud.address(family), POD_PORT, "udp") as flow:
             assert flow.ask(3) == Reply("cloud", before)
             a.site.change_address()
-            assert flow.ask(3).client == a.site.public_address(family) != before
+            assert a.site.public_address(family) != before
+            wait_equal(lambda: flow.ask(0.3).client, a.site.public_address(family))
 
     def test_one_keeps_ports_and_the_other_does_not(self, hosts, family):
         cloud, a, b = hosts
