@@ -68,7 +68,7 @@ class Stock:
 
         def excused(sent, kind, outcome):
             is_lost = kind != "tcp" and outcome in ("silent", None)
-            return links_may_stop and is_lost and any(abs(stop - sent) < scaled(0.1) for stop in stops)
+            return is_lost and any(abs(stop - sent) < scaled(0.1) for stop in stops)
 
         def keep_asking(node):
             client, rounds, lost = self.clients[node], 0, []
@@ -89,7 +89,7 @@ class Stock:
             lasting = [stack.enter_context(Flow(self.clients[node], ADDRESS, 80)) for node in reach]
             before = [flow.ask(10) for flow in lasting]
             assert all(reply.server in self._node_of for reply in before), before
-            noting = [threads.submit(note_stops, node) for node in NODES]
+            noting = [threads.submit(note_stops, node) for node in NODES if links_may_stop]
             asking = [threads.submit(keep_asking, node) for node in reach]
             try:
                 yield

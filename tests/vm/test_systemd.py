@@ -15,7 +15,6 @@ from edgeproxy.lab.waiting import wait_equal, wait_for
 ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "daemonset/edgeproxy.service"
 SETTINGS = Path("/etc/default/edgeproxy")
-CAPABILITIES = {"NET_BIND_SERVICE": 10, "NET_ADMIN": 12, "NET_RAW": 13, "BPF": 39}  # linux/capability.h
 
 # systemd sees only the units in the folder $0, and none of the machine's.
 _BOOT = """
@@ -97,8 +96,7 @@ def test_the_unit_serves_restarts_and_boots_from_its_cache(world, units, backend
     configure(node, backend=backend, manifests=manifests)
     systemd = Systemd(node, units)
     wait_served(starts=1)
-    status = systemd.run("cat", f"/proc/{systemd.show('MainPID')}/status")
-    assert f"CapEff:\t{sum(1 << bit for bit in CAPABILITIES.values()):016x}" in status
+    assert "CapEff:\t0000008000003400" in systemd.run("cat", f"/proc/{systemd.show('MainPID')}/status")
     assert backend in systemd.run("/opt/edgeproxy/bin/edgeproxy", "status")
 
     systemd.run("systemctl", "kill", "--signal=KILL", "edgeproxy")
