@@ -53,10 +53,10 @@ spec:
       app.kubernetes.io/name: edgeproxy
       app.kubernetes.io/instance: "edgeproxy"
   # The new pod starts beside the old one and takes over its sockets, so nothing is lost.
+  # Do not add minReadySeconds: the controller has one timer for all nodes, so it would leave old pods running.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
-  minReadySeconds: 10
   template:
     metadata:
       labels:

@@ -72,7 +72,8 @@ class Agent:
             "start-up": self._start_up(probation.Timings()),
         }
         if folder := self.context.config.probe_dir:
-            jobs["probe-files"] = probe_files.keep(folder, self.ready, self._live, self.context.problems)
+            subject = probe_files.Subject(self.ready, self._live, lambda: self.handover.has_standby)
+            jobs["probe-files"] = probe_files.keep(folder, subject, self.context.problems)
         try:
             await run_together(jobs)
         finally:

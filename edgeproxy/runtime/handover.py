@@ -75,9 +75,13 @@ class Handover:
         self._listening, self._listening_changed = False, Wakeup()
 
     @property
+    def has_standby(self) -> bool:
+        """Whether an earlier agent would lead again if this one exited."""
+        return self._server.has_standby
+
+    @property
     def can_give_back(self) -> bool:
-        """Whether it is on probation, and an earlier agent would lead again if this one exited."""
-        return self.on_probation and self._server.has_standby
+        return self.on_probation and self.has_standby
 
     async def run(self) -> None:
         """When it is cancelled, the listeners are the last to stop."""
@@ -215,7 +219,7 @@ class Handover:
 
     def _answer(self) -> Answer:
         self._may_write()  # An answer ends a stand-in's term, so this is the last chance to notice it.
-        return Answer(self._candidate.online(), self.can_give_back, self._server.has_standby)
+        return Answer(self._candidate.online(), self.can_give_back, self.has_standby)
 
     def _listen(self, wanted: bool) -> None:
         """Listeners that run already start afresh, and so tell each new term's writers of their ports."""

@@ -13,10 +13,10 @@ spec:
     matchLabels:
       {{- include "edgeproxy.agentSelector" . | nindent 6 }}
   # The new pod starts beside the old one and takes over its sockets, so nothing is lost.
+  # Do not add minReadySeconds: the controller has one timer for all nodes, so it would leave old pods running.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0}
-  minReadySeconds: 10
   template:
     metadata:
       labels:

@@ -191,6 +191,18 @@ def test_a_bad_disk_stops_neither_a_start_nor_an_upgrade(world, fault):
         wait_for((probes / "ready").exists, "the probe file, once there is room")
 
 
+def test_a_successor_that_dies_soon_has_not_had_the_old_pod_deleted(world):
+    service, probes = world.service("remote1"), probe_dir(world, "new")
+    world.start("nftables")
+    new = world.start("nftables", "--probe-dir", probes)
+    for _ in range(2):  # One loop makes both files. Its second turn has begun since the agent was ready.
+        (probes / "live").unlink()
+        wait_for((probes / "live").exists, "a turn")
+    new.kill()
+    assert not (probes / "ready").exists()
+    assert lookup(world.pod, service.name) == service.ip
+
+
 def test_a_broken_successor_never_becomes_ready(world):
     service = world.service("remote1")
     old_probes, new_probes = probe_dir(world, "old"), probe_dir(world, "new")
