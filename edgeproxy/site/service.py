@@ -184,6 +184,8 @@ class Site:
             await self._changed.wait()
         self._follow_nodes()
         self._gateways.adopt(known.gateways)
+        self._update_paths()
+        await self._paths.replace_released_routing()
         self._publish_paths()
         return known
 
@@ -262,9 +264,13 @@ class Site:
         self._prober.endpoints.nodes_changed({name for name, _ in changes})
         return True
 
+    def _update_paths(self) -> None:
+        far = self.wireguard.far(self._roster) if self.wireguard else None
+        self._paths.update(self._roster, self._reachability.relays, far)
+
     def _publish_paths(self) -> None:
+        self._update_paths()
         paths, reach = self._paths, self._reachability
-        paths.update(self._roster, reach.relays, self.wireguard.far(self._roster) if self.wireguard else None)
         inherited = any(reach.states[name][1] is Origin.EARLIER_AGENT for name in reach.relays)
         configured = paths.unrouted or (self.wireguard and not reach.relays)
         origin = Origin.CONFIG if configured else Origin.EARLIER_AGENT if inherited else Origin.PROBES

@@ -35,7 +35,7 @@ Attributes = dict[int, bytes]
 
 async def retire(link: int, address: str) -> None:
     """Call it once new flows are no longer masqueraded. Raises OSError."""
-    if not await in_thread(_is_on, link, address):
+    if not await in_thread(is_on, link, address):
         return
     timeouts = {flow[_ID]: b"" for flow in await in_thread(_flows, address)}
     while timeouts := await in_thread(_replace_quiet, address, timeouts):  # noqa: ASYNC110
@@ -43,7 +43,7 @@ async def retire(link: int, address: str) -> None:
     await in_thread(_take_off, link, address)
 
 
-def _is_on(link: int, address: str) -> bool:
+def is_on(link: int, address: str) -> bool:
     return any((each.link, each.address) == (link, address) for each in read_addresses())
 
 

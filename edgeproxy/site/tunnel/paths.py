@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct, structs
 
@@ -81,6 +82,16 @@ class Paths:
         self.ids = {
             key: hop for key, hop in ids.items() if (has_far if key.startswith(_FAR) else self.needed)
         }
+
+    async def replace_released_routing(self) -> None:
+        """Call it after `update`, before the hops are first published.
+
+        Our netfilter rules mark replies, and release 0.1's routing would send those back into the tunnel.
+        """
+        if (link := index_of(HOP_LINK)) and self.rules and self.rules.own:
+            with suppress(OSError):
+                if await in_thread(masqueraded.is_on, link, self.rules.own[0]):
+                    await self.tunnel.sync()
 
     @property
     def far_ids(self) -> dict[str, int]:

@@ -57,15 +57,16 @@ class Tunnel:
     async def run(self) -> None:
         while True:
             while not any(self._wanted):
-                await self._wakeup.wait(None if await self._sync() else _RETRY_SECONDS)
+                await self._wakeup.wait(None if await self.sync() else _RETRY_SECONDS)
             with netlink.subscribe(_EVENT_GROUPS) as events:
                 while any(self._wanted):
-                    if await self._sync():
+                    if await self.sync():
                         await self._until_changed(events)
                     else:
                         await self._wakeup.wait(_RETRY_SECONDS)
 
-    async def _sync(self) -> bool:
+    async def sync(self) -> bool:
+        """One pass, which must not overlap `run`. Return whether it worked."""
         layouts, failure = self._wanted, None
         try:
             self._report_places((await in_thread(apply, *layouts, self._reader)).places)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from edgeproxy.lab.traffic import Flow
 from edgeproxy.lab.waiting import wait_equal, wait_for
 from tests.lab import release
+from tests.lab.restarts.steady import Steady
 from tests.lab.site.group import Group, cut, peer_of, site_of
 from tests.lab.untidy.detection import detected, real_kubernetes
 from tests.lab.untidy.hop_scenario import Ring
@@ -27,6 +28,19 @@ def test_kubernetes_own_code_takes_the_releases_address_for_the_nodes_and_not_ou
     shop.start(node)
     wait_equal(lambda: detected(node)["kubelet", 6], None)
     assert real_kubernetes(node, 6) == detected(node)["kubelet", 4] == node.ip4
+
+
+def test_a_busy_flow_loses_no_datagram_to_the_upgrade(lab):
+    ring = Ring(lab)
+    ring.start(env=release.environment(lab))
+    ring.wait_until_hops_work()
+    for pod, service, server in zip(ring.pods, ring.services, ring.servers, strict=True):
+        old = ring.agents[pod.node]
+        with Flow(pod, service.ip4, 80, "udp") as flow, Steady(lambda: flow.ask(5).server) as traffic:
+            ring.start(pod.node)
+            old.stop()
+            traffic.go_on()
+        assert traffic.seen() == [{server.name}]
 
 
 def test_open_flows_outlast_the_upgrade_of_each_node_and_its_undoing(lab):
