@@ -85,8 +85,9 @@ def test_one_earlier_agent_stands_in_while_the_new_one_hangs(world, earlier, han
         service.back("remote2")
         service.reaches(world.pod, "remote2")
         assert lookup(world.pod, service.name) == service.ip
-    wait_for(lambda: new.output().count("programmed") == 2, "the new agent to write again")
-    (stand_in,) = [old for old in olds if "does not answer" in old.output()]
+        # Not later: as it wakes, another standby whose ping has just timed out may have a short term too.
+        (stand_in,) = [old for old in olds if "does not answer" in old.output()]
+    wait_for(lambda: new.output().count("programmed") >= 2, "the new agent to write again")
     assert "standing by again" in stand_in.output()
     assert no_rules_were_fought_over(*olds)
     assert [old.stop() for old in olds] == [0] * len(olds)

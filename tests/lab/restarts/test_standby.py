@@ -131,6 +131,8 @@ def test_the_release_takes_over_from_it_and_it_serves_that_releases_cache(world)
         released = world.start("nftables", env=earlier)
         wait_asleep(standby, "another agent has taken over")
         traffic.go_on()
+    # That release may lose the one query that is in flight, as docs/upgrades.md says.
+    assert traffic.outcomes[0].pop("TimeoutError", 0) <= 1
     assert traffic.seen() == [{service.ip}, {service.ip}, {"remote"}]
     service.back("remote2")
     service.reaches(world.pod, "remote2")

@@ -397,7 +397,8 @@ def test_a_node_that_no_service_needs_keeps_its_hop_only_for_its_flows(world):
         assert flow.ask(5).server == "pod-b" and hop_table(shops.a, shops.cloud)
         for node in (shops.b, shops.cloud):
             shops.services[node].back()
-        wait_for(lambda: not hop_table(shops.a, shops.cloud), "the unused hop to go", 90, every=1)
+        # The flows are looked at once a minute, and the second node may just miss the first look.
+        wait_for(lambda: not hop_table(shops.a, shops.cloud), "the unused hop to go", 150, every=1)
         assert flow.ask(5).server == "pod-b"
 
 
