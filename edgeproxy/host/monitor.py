@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from edgeproxy.host import links, netlink
 from edgeproxy.host.facts import HostFacts
+from edgeproxy.runtime.readers import keep_reading
 from edgeproxy.runtime.tasks import Wakeup, in_thread
 
 # linux/rtnetlink.h: links, and the addresses and routes of both families.
@@ -29,7 +30,7 @@ class HostMonitor:
                 if netlink.drain(events, self._changes_facts):
                     changed()
 
-            asyncio.get_running_loop().add_reader(events.fileno(), drain)
+            keep_reading(events.fileno(), drain)
             try:
                 while True:
                     if not await self._read():

@@ -1,4 +1,11 @@
+import asyncio
+
+import uvloop
+
 from edgeproxy.host import links, netlink
+from edgeproxy.host.monitor import HostMonitor
+from edgeproxy.lab.pace import scaled
+from edgeproxy.runtime.tasks import Wakeup
 
 
 def test_a_dump_that_the_kernel_marks_as_interrupted_is_read_again(lab, monkeypatch):
@@ -18,3 +25,23 @@ def test_a_dump_that_the_kernel_marks_as_interrupted_is_read_again(lab, monkeypa
     with node.entered():
         found = {each.address for each in links.read_addresses()}
     assert found & set(addresses) == set(addresses[1:])
+
+
+def test_the_monitor_goes_on_after_more_events_than_its_socket_holds(lab):
+    """As when a VPN adds its routes while the agent is busy."""
+    node = lab.site("shop").node("a1")
+
+    async def scenario():
+        monitor, changed = HostMonitor(), Wakeup()
+        monitor.observers.append(changed)
+        running = asyncio.create_task(monitor.run())
+        await changed.wait()
+        node.ip(*(f"route add blackhole 198.18.{each // 250}.{each % 250}" for each in range(20_000)))
+        for address in ("192.0.2.1", "192.0.2.2", "192.0.2.3"):
+            node.ip(f"address add {address}/32 dev eth0")
+            while address not in monitor.facts.addresses:
+                assert await changed.wait(scaled(10)), address
+        running.cancel()
+
+    with node.entered():
+        uvloop.run(scenario())

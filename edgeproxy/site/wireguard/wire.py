@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 from edgeproxy.dataplane.model import WIREGUARD_LINK
 from edgeproxy.host.links import domain_of
 from edgeproxy.host.socket_options import attach_filter, set_buffer_size
+from edgeproxy.runtime.readers import keep_reading
 from edgeproxy.site.wireguard.identity import Identity, end_address, number_at
 from edgeproxy.site.wireguard.paths import messages, packets
 from edgeproxy.site.wireguard.paths.actions import Echo, Say, SendProbe
@@ -97,7 +98,7 @@ class Wire:
             self._usage.bind((WIREGUARD_LINK, _ETH_P_ALL))
             readers = (self._read_messages, self._read_echoes, self._read_usage)
             for each, reader in zip((self._messages, self._echoes, self._usage), readers, strict=True):
-                self._loop.add_reader(each.fileno(), reader)
+                keep_reading(each.fileno(), reader)
                 undo.callback(self._loop.remove_reader, each.fileno())
             self._undo = undo.pop_all()
 

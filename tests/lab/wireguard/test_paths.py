@@ -133,6 +133,9 @@ class TestOneRendezvous:
             sites.answers(flow, sites.b)
             sites.c.ip(damage)
             print("mended", round(sites.answers(flow, sites.b, 30), 1))
+        wait_for(lambda: not path_of(sites.c, sites.b).in_use, "the path to be idle", 40)
+        with sites.flow(sites.c, sites.b) as flow:
+            wait_for(lambda: sites.answers(flow, sites.b) and path_of(sites.c, sites.b).in_use, "its use")
 
     @pytest.mark.long
     def test_a_path_rests_on_the_rendezvous_when_idle_so_that_a_forgetful_nat_costs_nothing(self, sites):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from edgeproxy.lab.pace import scaled
 from edgeproxy.runtime.config import Config, Rendezvous
@@ -32,9 +33,13 @@ class Socket:
     """WireGuard's, at either end."""
 
     def __init__(self, answers):
-        self.socket, self.heard, self.answers = socket.socket(type=socket.SOCK_DGRAM), [], answers
-        self.socket.bind(("127.0.0.1", 0))
-        self.port, self.senders = self.socket.getsockname()[1], []
+        self.heard, self.senders, self.answers, self.port = [], [], answers, 0
+        self.open()
+
+    def open(self):
+        self.socket = socket.socket(type=socket.SOCK_DGRAM)
+        self.socket.bind(("127.0.0.1", self.port))
+        self.port = self.socket.getsockname()[1]
         asyncio.get_running_loop().add_reader(self.socket, self.read)
 
     def read(self):
@@ -145,6 +150,23 @@ async def test_a_client_comes_back_after_a_restart_and_after_hanging_up():
         node.client.hang_up()
         await until(lambda: len(lost) == 2)
         await b.served(node)
+
+
+def test_a_pipe_outlasts_a_datagram_that_is_refused_while_wireguard_restarts():
+    async def scenario():
+        async with bench() as b:
+            await b.serve()
+            node, other = b.node(), b.node()
+            await b.served(node)
+            node.send()
+            node.close()
+            for _ in range(3):  # Time for the answer to come back, and be refused.
+                await b.served(other)
+            node.open()
+            await b.served(node)
+
+    uvloop.new_event_loop().close()  # libuv keeps a few descriptors from its first loop on.
+    uvloop.run(scenario())
 
 
 async def test_a_client_says_why_it_has_no_connection():

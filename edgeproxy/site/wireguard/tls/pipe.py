@@ -10,7 +10,9 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from edgeproxy.runtime.readers import keep_reading
 from edgeproxy.site.wireguard.tls import frames
 
 _RECORD_BYTES = 16384  # TLS's largest, so that a read leaves nothing in OpenSSL that the loop cannot see.
@@ -107,7 +109,7 @@ class Pipe:
         self._loop.add_reader(self._stream.fileno(), self._guarded, self._read_stream)
 
     def _watch_datagrams(self) -> None:
-        self._loop.add_reader(self._datagrams.fileno(), self._guarded, self._read_datagrams)
+        keep_reading(self._datagrams.fileno(), partial(self._guarded, self._read_datagrams))
 
     def _read_stream(self) -> None:
         with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
