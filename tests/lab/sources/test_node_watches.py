@@ -201,7 +201,10 @@ def test_this_nodes_own_reports_cost_a_row_and_all_that_is_read_of_it_stays_curr
 
     for old, new in ((here.ip6, "fd99::7"), (here.ip4, "192.0.2.7")):  # A row does not show the first.
         addresses = [new if each == old else each for each in feed.store.own_node.addresses]
-        here.ip(f"address add {new} dev lo", *[f"address delete {old}/64 dev eth0"] * (":" in old))
+        here.ip(
+            f"address add {new} dev lo {'nodad' * (':' in new)}",
+            *[f"address delete {old}/64 dev eth0"] * (":" in old),
+        )
         report_status(api, "here", addresses=[{"type": "InternalIP", "address": each} for each in addresses])
         feed.wait(lambda new=new: new in feed.store.own_node.addresses, "its new address")
 

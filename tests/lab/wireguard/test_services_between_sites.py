@@ -166,7 +166,7 @@ class TestThreeSites:
             for family in (4, 6):
                 source = far_address(peer, family)
                 rule = f"from {source} table {table} priority 30"
-                peer.ip(f"address add {source} dev lo")
+                peer.ip(f"address add {source} dev lo {'nodad' * (family == 6)}")
                 peer.run("ip", f"-{family}", "rule", "add", *rule.split())
                 closed = [(host.address(family), 2222) for host in (printer, node, pod)]
                 closed += [(each.address(family), POD_PORT) for each in (unlisted, headless)]
