@@ -186,7 +186,7 @@ class Site:
         self._gateways.adopt(known.gateways)
         self._update_paths()
         await self._paths.replace_released_routing()
-        self._publish_paths()
+        self._publish_hops()
         return known
 
     async def _start_wireguard(self) -> None:
@@ -270,6 +270,9 @@ class Site:
 
     def _publish_paths(self) -> None:
         self._update_paths()
+        self._publish_hops()
+
+    def _publish_hops(self) -> None:
         paths, reach = self._paths, self._reachability
         inherited = any(reach.states[name][1] is Origin.EARLIER_AGENT for name in reach.relays)
         configured = paths.unrouted or (self.wireguard and not reach.relays)

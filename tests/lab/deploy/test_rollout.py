@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from edgeproxy.lab import objects
 from edgeproxy.lab.waiting import wait_equal
 from tests.lab.control_plane import path_of
 from tests.quick.admin.test_chart import API, render
@@ -16,9 +17,7 @@ SECONDS_LATER = {"prompt": 0, "slow": 5, "ahead": 3600}
 @pytest.fixture
 def daemon_set(api):
     made = render(API, "maxSurge=100%")["DaemonSet", "edgeproxy"]
-    for name in SECONDS_LATER:
-        metadata = {"name": name, "labels": {"kubernetes.io/os": "linux"}}
-        api.apply({"apiVersion": "v1", "kind": "Node", "metadata": metadata})
+    api.apply(*(objects.node(name, labels={"kubernetes.io/os": "linux"}) for name in SECONDS_LATER))
     api.apply(made)
     controller = api.start_controller_manager("daemonset")
     yield made
